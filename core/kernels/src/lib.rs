@@ -1,0 +1,17 @@
+//! CPU kernels on slices. They know nothing of tensors or graphs.
+//!
+//! The instruction set (AVX-512, AVX2 or NEON) is chosen at run time. The same call gives the same
+//! bits on every run.
+
+#![allow(unsafe_code)]
+
+mod matmul;
+mod sum;
+mod threads;
+
+pub use matmul::{Epilogue, Matrix, matmul};
+pub use sum::sum_rows;
+pub use threads::cores;
+
+/// Whether this build of the kernels is worth calling. Unoptimized, they lose to XLA's own code.
+pub const OPTIMIZED: bool = cfg!(optimized);

@@ -1,0 +1,163 @@
+//! `#[derive(Tree)]`. Use it through the `gradlo` crate.
+
+#![forbid(unsafe_code)]
+
+use proc_macro2::TokenStream;
+use quote::{format_ident, quote};
+use syn::ext::IdentExt;
+use syn::spanned::Spanned;
+use syn::{Data, DeriveInput, Fields, Member, Path, parse_macro_input, parse_quote};
+
+/// Implements `Tree` for a struct or an enum whose fields are trees.
+///
+/// - `#[tree(static)]` on a field treats it as a setting, which needs only `Clone`, `PartialEq`
+///   and `Debug`. It must hold no tensors.
+/// - `#[tree(crate = path)]` on the type names the gradlo crate, if that is not `gradlo`.
+#[proc_macro_derive(Tree, attributes(tree))]
+pub fn derive_tree(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
+    expand(parse_macro_input!(input)).unwrap_or_else(syn::Error::into_compile_error).into()
+}
+
+fn expand(mut input: DeriveInput) -> syn::Result<TokenStream> {
+    let mut root: Path = parse_quote!(::gradlo);
+    for attribute in input.attrs.iter().filter(|attribute| attribute.path().is_ident("tree")) {
+        attribute.parse_nested_meta(|meta| {
+            if !meta.path.is_ident("crate") {
+                return Err(meta.error("a type takes only `#[tree(crate = path)]`"));
+            }
+            root = meta.value()?.parse()?;
+            Ok(())
+        })?;
+    }
+
+    let cases = match &input.data {
+        Data::Struct(data) => vec![Case::new(quote!(Self), None, &data.fields)?],
+        Data::Enum(data) => {
+            let cases = data.variants.iter().map(|variant| {
+                let name = &variant.ident;
+                Case::new(quote!(Self::#name), Some(name.unraw().to_string()), &variant.fields)
+            });
+            cases.collect::<syn::Result<_>>()?
+        }
+        Data::Union(_) => return Err(syn::Error::new(input.span(), "a union cannot be a tree")),
+    };
+
+    // Bounds on the fields' types would make a recursive type's impl depend on itself.
+    let parameters: Vec<_> =
+        input.generics.type_params().map(|param| param.ident.clone()).collect();
+    for name in parameters {
+        let in_field = |field: &&Field| mentions(field.ty.clone(), &name);
+        let users: Vec<_> = cases.iter().flat_map(|case| &case.fields).filter(in_field).collect();
+        let bound = match users.iter().all(|field| field.is_static) {
+            true => quote!(#root::tree::Setting + ::core::clone::Clone + ::core::cmp::PartialEq),
+            false => quote!(#root::Tree),
+        };
+        input.generics.make_where_clause().predicates.push(parse_quote!(#name: #bound));
+    }
+
+    let visit = cases.iter().map(Case::visit);
+    let visit_mut = cases.iter().map(|case| case.visit_mut(&root));
+    let duplicate = cases.iter().map(|case| case.duplicate(&root));
+    let name = &input.ident;
+    let (generics, arguments, bounds) = input.generics.split_for_impl();
+    Ok(quote! {
+        #[automatically_derived]
+        #[allow(unused_variables)]
+        impl #generics #root::Tree for #name #arguments #bounds {
+            fn visit<'tree>(&'tree self, __walk: &mut #root::tree::Walk<'tree>) {
+                match self { #(#visit)* }
+            }
+            fn visit_mut(&mut self, __each: &mut dyn ::core::ops::FnMut(&mut #root::Tensor)) {
+                match self { #(#visit_mut)* }
+            }
+            fn duplicate(&self) -> Self {
+                match self { #(#duplicate)* }
+            }
+        }
+    })
+}
+
+fn mentions(tokens: TokenStream, name: &syn::Ident) -> bool {
+    tokens.into_iter().any(|token| match token {
+        proc_macro2::TokenTree::Ident(ident) => ident == *name,
+        proc_macro2::TokenTree::Group(group) => mentions(group.stream(), name),
+        _ => false,
+    })
+}
+
+/// A struct, or one variant of an enum.
+struct Case {
+    path: TokenStream,
+    variant: Option<String>,
+    fields: Vec<Field>,
+}
+
+struct Field {
+    member: Member,
+    /// What the field is called inside a match arm. It has the type's span, where errors belong.
+    binding: syn::Ident,
+    ty: TokenStream,
+    is_static: bool,
+}
+
+impl Case {
+    fn new(path: TokenStream, variant: Option<String>, fields: &Fields) -> syn::Result<Self> {
+        let fields =
+            fields.iter().zip(fields.members()).enumerate().map(|(index, (field, member))| {
+                let mut is_static = false;
+                for attribute in
+                    field.attrs.iter().filter(|attribute| attribute.path().is_ident("tree"))
+                {
+                    attribute.parse_nested_meta(|meta| {
+                        is_static = meta.path.is_ident("static");
+                        is_static
+                            .then_some(())
+                            .ok_or_else(|| meta.error("a field takes only `#[tree(static)]`"))
+                    })?;
+                }
+                let ty = &field.ty;
+                let span = proc_macro2::Span::call_site().located_at(ty.span());
+                let binding = format_ident!("__field{index}", span = span);
+                Ok(Field { member, binding, ty: quote!(#ty), is_static })
+            });
+        Ok(Self { path, variant, fields: fields.collect::<syn::Result<_>>()? })
+    }
+
+    fn arm(&self, body: TokenStream) -> TokenStream {
+        let path = &self.path;
+        let fields =
+            self.fields.iter().map(|Field { member, binding, .. }| quote!(#member: #binding));
+        quote!(#path { #(#fields),* } => { #body })
+    }
+
+    fn visit(&self) -> TokenStream {
+        let variant = self.variant.iter();
+        let fields = self.fields.iter().map(|Field { member, binding, is_static, .. }| {
+            let name = match member {
+                Member::Named(name) => name.unraw().to_string(),
+                Member::Unnamed(index) => index.index.to_string(),
+            };
+            match is_static {
+                true => quote!(__walk.setting(&#name, #binding);),
+                false => quote!(__walk.child(&#name, #binding);),
+            }
+        });
+        self.arm(quote!(#(__walk.plain(#variant);)* #(#fields)*))
+    }
+
+    fn visit_mut(&self, root: &Path) -> TokenStream {
+        let bindings =
+            self.fields.iter().filter(|field| !field.is_static).map(|field| &field.binding);
+        self.arm(quote!(#(#root::Tree::visit_mut(#bindings, __each);)*))
+    }
+
+    fn duplicate(&self, root: &Path) -> TokenStream {
+        let path = &self.path;
+        let fields =
+            self.fields.iter().map(|Field { member, binding, is_static, .. }| match is_static {
+                true => quote!(#member: ::core::clone::Clone::clone(#binding)),
+                false => quote!(#member: #root::Tree::duplicate(#binding)),
+            });
+        self.arm(quote!(#path { #(#fields),* }))
+    }
+}

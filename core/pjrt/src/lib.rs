@@ -1,0 +1,28 @@
+//! The PJRT and XLA FFI C APIs, made safe, and the installation of the XLA CPU plugin.
+//!
+//! A [`Plugin`] makes a [`Client`], which compiles StableHLO to an [`Executable`] and keeps data
+//! in [`Buffer`]s on its [`Device`]s. Plugins and clients live until the process ends: XLA does
+//! not wait for running work when a client is destroyed.
+
+#![allow(unsafe_code)]
+
+mod buffer;
+mod client;
+mod compile_options;
+mod environment;
+mod error;
+mod event;
+mod executable;
+pub mod ffi;
+pub mod install;
+mod library;
+mod plugin;
+mod sys;
+
+pub use buffer::{Buffer, ElementType, HostMemory};
+pub use client::{Client, Device};
+pub use compile_options::CompileOptions;
+pub use error::{Error, Result};
+pub use event::Event;
+pub use executable::{Executable, MemoryUse};
+pub use plugin::{Plugin, Value};
