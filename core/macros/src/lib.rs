@@ -67,7 +67,7 @@ fn expand(mut input: DeriveInput) -> syn::Result<TokenStream> {
             fn visit<'tree>(&'tree self, __walk: &mut #root::tree::Walk<'tree>) {
                 match self { #(#visit)* }
             }
-            fn visit_mut(&mut self, __each: &mut dyn ::core::ops::FnMut(&mut #root::Tensor)) {
+            fn visit_mut(&mut self, __walk: &mut #root::tree::WalkMut) {
                 match self { #(#visit_mut)* }
             }
             fn duplicate(&self) -> Self {
@@ -148,7 +148,7 @@ impl Case {
     fn visit_mut(&self, root: &Path) -> TokenStream {
         let bindings =
             self.fields.iter().filter(|field| !field.is_static).map(|field| &field.binding);
-        self.arm(quote!(#(#root::Tree::visit_mut(#bindings, __each);)*))
+        self.arm(quote!(#(#root::Tree::visit_mut(#bindings, __walk);)*))
     }
 
     fn duplicate(&self, root: &Path) -> TokenStream {

@@ -1,0 +1,48 @@
+//! The core of gradlo: tensors, the graph, transformations, StableHLO, devices and trees.
+//!
+//! Programs use it through the `gradlo` crate. The other gradlo crates build on [`layout`] and
+//! [`functional`].
+
+mod autodiff;
+mod cache;
+mod dtype;
+mod error;
+mod graph;
+mod jit;
+mod mesh;
+mod ops;
+mod random;
+mod runtime;
+mod shape;
+mod system;
+mod tensor;
+pub mod tree;
+
+pub use autodiff::{Borrowed, Loss, Pullback, grad, jvp, value_and_grad, vjp};
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use gradlo_macros::Tree;
+pub use jit::{Compiled, Jit, jit, layout, signature};
+pub use mesh::Mesh;
+pub use ops::{Collectives, Operand, Sizes, axis_index};
+pub use random::Rng;
+pub use runtime::{
+    Device, Options, Runtime, device_count, devices, init, local_device_count, local_devices,
+    process_count, process_index,
+};
+pub use shape::{Axes, KeepDims};
+pub use tensor::{Tensor, Values};
+pub use tree::{Param, Tree};
+
+/// The operations behind the layers and losses, as functions of tensors.
+pub mod functional {
+    pub use crate::ops::{cross_entropy, dense};
+}
+
+/// What the exported macros expand to.
+#[doc(hidden)]
+pub mod __private {
+    pub use inventory::submit;
+
+    pub use crate::runtime::TestDevices;
+}

@@ -1,0 +1,52 @@
+//! Turns StableHLO into an executable, through the caches in memory and on disk.
+
+use std::sync::{Arc, LazyLock};
+
+use gradlo_pjrt::{CompileOptions, Executable};
+use sha2::{Digest, Sha256};
+
+use super::Runtime;
+use crate::cache::Cache;
+use crate::graph::{Module, Target};
+use crate::{Error, ErrorKind, Mesh, Result};
+
+/// Executables by the hash of their options and program, shared by all functions.
+static EXECUTABLES: LazyLock<Cache<Arc<Executable>>> = LazyLock::new(|| Cache::new(256));
+
+impl Runtime {
+    pub(crate) fn default_mesh(&self) -> &'static Mesh {
+        &self.0.default_mesh
+    }
+
+    pub(crate) fn target(&self, mesh: &Mesh) -> Target {
+        let threads = (gradlo_kernels::cores() / mesh.size()).max(1);
+        Target { mesh: mesh.clone(), kernel_threads: self.0.has_kernels.then_some(threads) }
+    }
+
+    pub(super) fn compile(&self, module: &Module, mesh: &Mesh) -> Result<Arc<Executable>> {
+        let (client, disk) = (self.0.client, self.0.disk_cache.as_ref());
+        let devices = mesh.devices().iter().map(|device| device.id()).collect();
+        let options = CompileOptions { devices, overrides: self.0.overrides.clone() };
+        let key = Sha256::new_with_prefix(Sha256::digest(options.encode()))
+            .chain_update(module.program())
+            .finalize();
+        EXECUTABLES.get_or_make(&key, || {
+            let stored = disk.and_then(|disk| disk.load(&key));
+            if let Some(executable) = stored.and_then(|bytes| client.deserialize(&bytes).ok()) {
+                return Ok(Arc::new(executable));
+            }
+            let failed = |error| Error::new(ErrorKind::Compile, explain(&error));
+            let executable = client.compile(&module.text, &options).map_err(failed)?;
+            // Not every plugin can serialize every program.
+            if let Some((disk, Ok(bytes))) = disk.map(|disk| (disk, executable.serialize())) {
+                disk.store(&key, &bytes);
+            }
+            Ok(Arc::new(executable))
+        })
+    }
+}
+
+fn explain(error: &gradlo_pjrt::Error) -> String {
+    let hint = if error.to_string().contains("option") { ". Check XLA_FLAGS" } else { "" };
+    format!("XLA did not compile the program: {error}{hint}")
+}

@@ -1,0 +1,111 @@
+//! A compiled graph that takes and returns tensors.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use gradlo_pjrt::Executable;
+use smallvec::SmallVec;
+
+use super::shards::run_failed;
+use super::{Runtime, Sharding, Shards};
+use crate::cache::lock;
+use crate::graph::{Graph, Module, Tensors};
+use crate::shape::Type;
+use crate::tensor::Data;
+use crate::{Error, Mesh, Result, Tensor};
+
+/// How a program's inputs and outputs lie on its devices.
+pub(crate) struct Interface {
+    pub mesh: Mesh,
+    pub inputs: Vec<Sharding>,
+    /// With the types of the whole tensors.
+    pub outputs: Vec<(Sharding, Type)>,
+    /// For each input, the output that takes its place in memory.
+    pub aliases: Vec<Option<usize>>,
+}
+
+pub(crate) struct Program {
+    executable: Arc<Executable>,
+    interface: Interface,
+    memory_checked: AtomicBool,
+}
+
+/// Runs on several devices must reach all of them in the same order.
+static DISPATCH: Mutex<()> = Mutex::new(());
+
+impl Program {
+    pub fn new(module: &Module, interface: Interface) -> Result<Self> {
+        let executable = Runtime::get()?.compile(module, &interface.mesh)?;
+        let memory_checked = AtomicBool::new(interface.mesh.devices()[0].platform() != "cpu");
+        Ok(Self { executable, interface, memory_checked })
+    }
+
+    pub fn on_default_device(graph: Graph) -> Result<Arc<Self>> {
+        let runtime = Runtime::get()?;
+        let whole = Sharding { mesh: runtime.default_mesh().clone(), split: false };
+        let interface = Interface {
+            mesh: whole.mesh.clone(),
+            inputs: vec![whole.clone(); graph.inputs.len()],
+            outputs: graph
+                .outputs
+                .iter()
+                .map(|&value| (whole.clone(), graph.types[value].clone()))
+                .collect(),
+            aliases: Vec::new(),
+        };
+        Self::new(&graph.lower(&runtime.target(&whole.mesh), &[]), interface).map(Arc::new)
+    }
+
+    /// Starts a run. An aliased input is overwritten if nothing else holds it, so the caller must
+    /// have those inputs to itself, and replace them by their outputs.
+    pub fn run(&self, inputs: &[&Tensor]) -> Result<Tensors> {
+        let Interface { mesh, inputs: shardings, outputs, aliases } = &self.interface;
+        let is_shared =
+            |&at: &usize| aliases[at].is_some() && !inputs[at].is_sole_owner(&shardings[at]);
+        let keep: SmallVec<[i64; 8]> =
+            (0..aliases.len()).filter(is_shared).map(|at| at as i64).collect();
+        let mut shards = SmallVec::<[_; 4]>::with_capacity(inputs.len());
+        for (input, sharding) in inputs.iter().zip(shardings) {
+            shards.push(input.shards(sharding)?);
+        }
+
+        let devices = mesh.size();
+        let _turn =
+            (devices > 1).then(|| self.check_memory().map(|()| lock(&DISPATCH))).transpose()?;
+        let arguments = (0..devices)
+            .flat_map(|device| shards.iter().map(move |shards| &shards.buffers[device]));
+        let results = self.executable.execute(arguments, &keep).map_err(run_failed)?;
+        let mut results: SmallVec<[_; 4]> = results.into_iter().map(Some).collect();
+        let tensor = |(at, (sharding, ty)): (usize, &(Sharding, Type))| {
+            let take = |device: usize| {
+                results[device * outputs.len() + at].take().expect("each is taken once")
+            };
+            let shards =
+                Shards { sharding: sharding.clone(), buffers: (0..devices).map(take).collect() };
+            Tensor::from_parts(ty.clone(), Data::Device(shards))
+        };
+        Ok(outputs.iter().enumerate().map(tensor).collect())
+    }
+
+    /// CPU devices share one memory. If only some replicas got theirs, the others would wait for
+    /// them in a collective, so the first run asks for all of it at once.
+    fn check_memory(&self) -> Result<()> {
+        if self.memory_checked.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let (each, devices) =
+            (self.executable.memory_use().map_err(run_failed)?, self.interface.mesh.size());
+        let bytes = (each.results + each.temporaries).saturating_mul(devices as u64);
+        let mut probe = Vec::<u8>::new();
+        if probe.try_reserve_exact(bytes.try_into().unwrap_or(usize::MAX)).is_err() {
+            return Err(Error::run(format!(
+                "out of memory: a run on {devices} devices needs {:.1} GB, which this machine cannot give. \
+                 Use a smaller batch or model, or fewer host devices",
+                bytes as f64 / 1e9
+            )));
+        }
+        std::hint::black_box(probe);
+        self.memory_checked.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! Reading values back to the host.
+
+use super::{Data, Host, Tensor, Tracer, host};
+use crate::{Element, Error, Result, graph};
+
+impl Tensor {
+    /// Waits for the values and returns them in row-major order. `T` must be the dtype.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        if T::DTYPE != self.dtype() {
+            return Err(Error::usage(format!(
+                "cannot read {} as {}: read it as {}, or cast it first",
+                self.ty(),
+                T::DTYPE,
+                self.dtype()
+            )));
+        }
+        self.wait_for_values()?;
+        let mut bits = bytemuck::try_zeroed_vec::<T::Bits>(self.size())
+            .map_err(|()| host::no_room(self.ty()))?;
+        self.copy_to(bytemuck::cast_slice_mut(&mut bits))?;
+        Ok(bits.into_iter().map(T::from_bits).collect())
+    }
+
+    /// Waits for the value of a tensor with one element. `T` must be the dtype.
+    pub fn item<T: Element>(&self) -> Result<T> {
+        if self.size() != 1 {
+            return Err(Error::usage(format!("item: {} is not one value: use to_vec", self.ty())));
+        }
+        Ok(self.to_vec()?[0])
+    }
+
+    pub(crate) fn wait_for_values(&self) -> Result<()> {
+        match self.data() {
+            Data::Host(_) => Ok(()),
+            Data::Device(shards) => shards.wait(),
+            Data::Traced(tracer) => Err(tracer.unreadable()),
+            Data::Failed(error) => Err(error.clone()),
+        }
+    }
+
+    pub(super) fn to_host(&self) -> Result<Host> {
+        self.wait_for_values()?;
+        match self.data() {
+            Data::Host(host) => Ok(host.clone()),
+            _ => Host::written(self.ty(), |bytes| self.copy_to(bytes)),
+        }
+    }
+
+    /// Call this after waiting for the values.
+    fn copy_to(&self, bytes: &mut [u8]) -> Result<()> {
+        match self.data() {
+            Data::Host(host) => bytes.copy_from_slice(host.bytes()),
+            Data::Device(shards) => shards.download(bytes)?,
+            Data::Traced(_) | Data::Failed(_) => unreachable!("these have no values to wait for"),
+        }
+        Ok(())
+    }
+}
+
+impl Tracer {
+    fn unreadable(&self) -> Error {
+        if !graph::is_open(self.trace) {
+            return Error::usage(self.escaped());
+        }
+        Error::usage(format!(
+            "the tensor from {} is being traced, and has no values yet. Return it from the \
+             transformed function, and read it outside",
+            self.site
+        ))
+    }
+}

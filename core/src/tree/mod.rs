@@ -1,0 +1,167 @@
+//! Trees: structs, enums and collections that hold tensors. Transformations take and return them.
+
+mod containers;
+mod param;
+mod walk;
+
+use std::any::Any;
+
+pub use param::Param;
+pub use walk::{Setting, Walk, WalkMut};
+
+pub(crate) use param::ParamId;
+pub(crate) use walk::{Leaf, Outline, describe};
+
+use crate::{Result, Tensor};
+
+/// A value that gradlo can look into. Derive it for your own types.
+///
+/// Its tensors are run-time values. All else in it (numbers, strings, lengths, enum variants and
+/// fields marked `#[tree(static)]`) is structure: a compiled function is traced anew for each
+/// structure, and may not change it. A tensor's path is the field names that lead to it.
+///
+/// ```
+/// # use gradlo::prelude::*;
+/// #[derive(Tree)]
+/// struct Norm { gains: Vec<Param>, steps: Tensor, epsilon: f32 }
+///
+/// let norm = Norm { gains: vec![Param::new(Tensor::ones([4]))], steps: 0.into(), epsilon: 1e-5 };
+/// let paths: Vec<String> = norm.named_tensors().into_iter().map(|(path, _)| path).collect();
+/// assert_eq!(paths, ["gains.0", "steps"]);
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "add `#[derive(Tree)]` to a type of your own, or mark a field without tensors `#[tree(static)]`"
+)]
+pub trait Tree: Any + Send + Sync {
+    /// Shows each field to `walk`, always in the same order.
+    fn visit<'tree>(&'tree self, walk: &mut Walk<'tree>);
+
+    /// Shows `walk` the fields that `visit` shows as children, in the same order.
+    fn visit_mut(&mut self, walk: &mut WalkMut);
+
+    /// A copy that shares the tensors. Unlike `Clone`, every tree has it.
+    fn duplicate(&self) -> Self
+    where
+        Self: Sized;
+
+    /// Every tensor, with its path.
+    fn named_tensors(&self) -> Vec<(String, &Tensor)>
+    where
+        Self: Sized,
+    {
+        Walk::named(self).leaves.into_iter().map(|leaf| (leaf.path, leaf.tensor)).collect()
+    }
+
+    /// Every [`Param`], with its path. Panics if one of them stands at two paths.
+    #[track_caller]
+    fn named_params(&self) -> Vec<(String, &Tensor)>
+    where
+        Self: Sized,
+    {
+        let walk = Walk::named(self);
+        crate::error::OrPanic::or_panic(param::check_distinct(&walk.leaves), "parameters");
+        let params = walk.leaves.into_iter().filter(|leaf| leaf.param.is_some());
+        params.map(|leaf| (leaf.path, leaf.tensor)).collect()
+    }
+
+    /// The same structure with `function` applied to every tensor.
+    fn map_tensors(&self, mut function: impl FnMut(&Tensor) -> Tensor) -> Self
+    where
+        Self: Sized,
+    {
+        let mut copy = self.duplicate();
+        WalkMut::run(&mut copy, |tensor, _| *tensor = function(tensor));
+        copy
+    }
+
+    /// Replaces every [`Param`], in the order of [`Tree::named_params`], by `function` of it.
+    fn update_params(&mut self, mut function: impl FnMut(&Tensor) -> Tensor)
+    where
+        Self: Sized,
+    {
+        WalkMut::run(self, |tensor, param| {
+            if param.is_some() {
+                *tensor = function(tensor);
+            }
+        });
+    }
+
+    /// Waits until every tensor has been computed, and returns the first failure.
+    fn wait(&self) -> Result<()>
+    where
+        Self: Sized,
+    {
+        tensors(self).into_iter().try_for_each(Tensor::wait_for_values)
+    }
+}
+
+impl Tree for Tensor {
+    fn visit<'tree>(&'tree self, walk: &mut Walk<'tree>) {
+        walk.leaf(self, None);
+    }
+
+    fn visit_mut(&mut self, walk: &mut WalkMut) {
+        walk.leaf(self, None);
+    }
+
+    fn duplicate(&self) -> Self {
+        self.clone()
+    }
+}
+
+/// A tree of any type that can still be duplicated. Transformations work on these, so that little
+/// of them is compiled anew for each user's type.
+#[doc(hidden)]
+pub trait AnyTree: Tree {
+    fn boxed(&self) -> Box<dyn AnyTree>;
+}
+
+impl<T: Tree> AnyTree for T {
+    fn boxed(&self) -> Box<dyn AnyTree> {
+        Box::new(self.duplicate())
+    }
+}
+
+pub(crate) fn tensors(tree: &dyn Tree) -> Vec<&Tensor> {
+    Walk::unnamed(tree).leaves.into_iter().map(|leaf| leaf.tensor).collect()
+}
+
+/// Puts the next of `tensors` at each leaf.
+pub(crate) fn fill(tree: &mut dyn Tree, tensors: &mut dyn Iterator<Item = Tensor>) {
+    WalkMut::run(tree, |tensor, _| *tensor = tensors.next().expect("one tensor for each leaf"));
+}
+
+/// A duplicate of `tree` that holds `tensors`.
+pub(crate) fn refilled<T: Tree>(tree: &T, tensors: impl IntoIterator<Item = Tensor>) -> T {
+    let mut copy = tree.duplicate();
+    fill(&mut copy, &mut tensors.into_iter());
+    copy
+}
+
+/// Checks that no parameter of the tree stands at two paths.
+pub(crate) fn check_params(tree: &dyn Tree) -> Result<(), String> {
+    // Paths are made only to report a mistake.
+    param::check_distinct(&Walk::unnamed(tree).leaves)
+        .or_else(|_| param::check_distinct(&Walk::named(tree).leaves))
+}
+
+/// Checks that a function changed nothing of `before` but its tensors.
+pub(crate) fn check_unchanged(before: &dyn Tree, after: &dyn Tree) -> Result<(), String> {
+    if Walk::unnamed(before).has_structure_of(&Walk::unnamed(after)) {
+        return Ok(());
+    }
+    Err(format!(
+        "{}. Only tensors can change inside a transformation: make it a tensor, or change it outside",
+        Walk::named(before).outline(false).change_to(&Walk::named(after).outline(false))
+    ))
+}
+
+/// Checks that two trees agree in structure, shapes and dtypes.
+pub(crate) fn check_alike(a: &dyn Tree, b: &dyn Tree) -> Result<(), String> {
+    let (plain_a, plain_b) = (Walk::unnamed(a), Walk::unnamed(b));
+    let fit = |(a, b): (&Leaf, &Leaf)| a.tensor.ty().fits(b.tensor.ty());
+    if plain_a.has_structure_of(&plain_b) && plain_a.leaves.iter().zip(&plain_b.leaves).all(fit) {
+        return Ok(());
+    }
+    Err(Walk::named(a).outline(true).change_to(&Walk::named(b).outline(true)))
+}

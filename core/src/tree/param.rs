@@ -1,0 +1,98 @@
+//! The mark of what is trained.
+
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustc_hash::FxHashMap;
+
+use super::{Leaf, Tree, Walk, WalkMut};
+use crate::Tensor;
+use crate::error::OrPanic;
+
+/// A tensor that optimizers train. A model's other tensors are state, which they leave alone.
+///
+/// It is used like the tensor that it holds. To tie weights, store the parameter once and use it
+/// twice: a clone is the same parameter, and a model that holds one at two paths is refused, since
+/// training would let the two drift apart.
+#[derive(Clone)]
+pub struct Param {
+    tensor: Tensor,
+    id: ParamId,
+}
+
+/// Equal for a parameter and its clones.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct ParamId(u64);
+
+impl ParamId {
+    pub fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+impl Param {
+    /// A new parameter, which starts from the values of a float tensor.
+    #[track_caller]
+    pub fn new(tensor: Tensor) -> Self {
+        tensor.ty().check_float().or_panic("Param::new");
+        Self { tensor, id: ParamId::new() }
+    }
+
+    /// The current values.
+    pub fn tensor(&self) -> &Tensor {
+        &self.tensor
+    }
+
+    /// Replaces the values by others of the same shape and dtype.
+    #[track_caller]
+    pub fn set(&mut self, tensor: Tensor) {
+        let (old, new) = (self.tensor.ty(), tensor.ty());
+        assert!(
+            old.fits(new),
+            "Param::set: cannot put {new} in the place of {old}: make a new Param"
+        );
+        self.tensor = tensor;
+    }
+}
+
+impl Deref for Param {
+    type Target = Tensor;
+
+    fn deref(&self) -> &Tensor {
+        &self.tensor
+    }
+}
+
+impl std::fmt::Debug for Param {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.tensor.fmt(f)
+    }
+}
+
+impl Tree for Param {
+    fn visit<'tree>(&'tree self, walk: &mut Walk<'tree>) {
+        walk.leaf(&self.tensor, Some(self.id));
+    }
+
+    fn visit_mut(&mut self, walk: &mut WalkMut) {
+        walk.leaf(&mut self.tensor, Some(&mut self.id));
+    }
+
+    fn duplicate(&self) -> Self {
+        self.clone()
+    }
+}
+
+pub(super) fn check_distinct(leaves: &[Leaf]) -> Result<(), String> {
+    let mut paths = FxHashMap::default();
+    for Leaf { param, path, .. } in leaves {
+        if let Some(first) = param.and_then(|id| paths.insert(id, path)) {
+            return Err(format!(
+                "`{first}` and `{path}` are clones of one Param. To tie them, store it once and use it \
+                 twice. To train them apart, make each with Param::new"
+            ));
+        }
+    }
+    Ok(())
+}

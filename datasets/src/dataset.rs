@@ -1,0 +1,33 @@
+//! What a loader needs of a dataset.
+
+use gradlo_core::{Result, Tree};
+
+/// Numbered examples that are read a batch at a time.
+///
+/// ```
+/// # use gradlo::prelude::*;
+/// struct Squares;
+///
+/// impl Dataset for Squares {
+///     type Batch = Tensor;
+///     fn len(&self) -> usize { 5 }
+///     fn batch(&self, indices: &[usize]) -> gradlo::Result<Tensor> {
+///         Ok(Tensor::from_vec(indices.iter().map(|&i| (i * i) as i32).collect(), [indices.len()]))
+///     }
+/// }
+///
+/// let batches: Vec<Tensor> = Loader::new(Squares, 3).epoch(0).collect::<gradlo::Result<_>>()?;
+/// assert_eq!(batches[1].to_vec::<i32>()?, [9, 16]);
+/// # gradlo::Result::Ok(())
+/// ```
+#[allow(clippy::len_without_is_empty)]
+pub trait Dataset: Send + Sync + 'static {
+    /// A tree whose tensors have one entry for each example along their first axis.
+    type Batch: Tree;
+
+    /// The number of examples.
+    fn len(&self) -> usize;
+
+    /// The examples at `indices`, in that order. A loader calls this on a thread of its own.
+    fn batch(&self, indices: &[usize]) -> Result<Self::Batch>;
+}

@@ -1,0 +1,53 @@
+//! The classic map of a leading axis over devices.
+
+use gradlo_core::layout::{Layout, Leaf, Split};
+use gradlo_core::signature::Traceable;
+use gradlo_core::{Compiled, Error, ErrorKind, Mesh, Result};
+
+/// Compiles `function`, as `jit` does, to map the first axis of its arguments over as many devices.
+///
+/// Each device sees one entry of every tensor that is taken by value, and the results are stacked
+/// along a new first axis. Scalars and arguments taken by reference are whole on each device. The
+/// one axis of the mesh is named [`Mesh::DATA`].
+///
+/// ```
+/// # use gradlo::prelude::*;
+/// gradlo::init(Options::default().host_device_count(8))?;
+/// let squares = pmap(|x: Tensor| &x * &x).call(Tensor::arange(8))?;
+/// assert_eq!(squares.to_string(), "[0, 1, 4, 9, 16, 25, 36, 49]");
+/// # gradlo::Result::Ok(())
+/// ```
+#[track_caller]
+pub fn pmap<'f, A, R>(function: impl Traceable<A, R> + 'f) -> Compiled<'f, A, R> {
+    Compiled::with_layout(Pmap, function)
+}
+
+struct Pmap;
+
+impl Layout for Pmap {
+    fn name(&self) -> &'static str {
+        "pmap"
+    }
+
+    fn mesh(&self, arguments: &[Leaf]) -> Result<Mesh> {
+        let mistake = |message: String| Err(Error::new(ErrorKind::Usage, message));
+        let mut mapped = arguments.iter().filter(|leaf| self.argument(leaf) == Split::Stack);
+        let Some(first) = mapped.next() else {
+            return mistake(
+                "there is nothing to map: take a tensor that has a first axis by value".into(),
+            );
+        };
+        if let Some(other) = mapped.find(|other| other.shape[0] != first.shape[0]) {
+            return mistake(format!("the first axes of {first} and {other} differ in size"));
+        }
+        Mesh::new(&gradlo_core::devices()?, &[(Mesh::DATA, first.shape[0])])
+    }
+
+    fn argument(&self, leaf: &Leaf) -> Split {
+        if leaf.is_owned && !leaf.shape.is_empty() { Split::Stack } else { Split::Whole }
+    }
+
+    fn result(&self, _: &Leaf) -> Split {
+        Split::Stack
+    }
+}

@@ -1,0 +1,56 @@
+//! Data parallelism on tensors that keep their one-device shapes.
+
+use gradlo_core::layout::{Layout, Leaf, Split};
+use gradlo_core::signature::Traceable;
+use gradlo_core::{Compiled, Mesh, Result};
+
+/// Compiles `function`, as `jit` does, to run on every device of `mesh` at once.
+///
+/// | Argument or result | On the devices |
+/// |---|---|
+/// | Taken by value | The batch: split along its first axis, which must divide evenly. Scalars and `Param`s stay whole |
+/// | Taken as `&T` | Whole on each device |
+/// | Taken as `&mut T` | State: whole on each device, and must stay the same on all |
+/// | A result that is the same on all devices, as after `pmean` | That value |
+/// | A result that differs | The parts, joined along the first axis. A scalar or a `Param` is an error |
+///
+/// ```
+/// # use gradlo::prelude::*;
+/// let mesh = Mesh::all(&gradlo::init(Options::default().host_device_count(8))?);
+/// let step = replicate(&mesh, |total: &mut Tensor, batch: Tensor| {
+///     *total += batch.sum().psum();
+///     batch * 2
+/// });
+/// let mut total = Tensor::from(0);
+/// let doubled = step.call(&mut total, Tensor::arange(16))?;
+/// assert_eq!((total.item::<i32>()?, doubled.shape()), (120, &[16][..]));
+/// # gradlo::Result::Ok(())
+/// ```
+#[track_caller]
+pub fn replicate<'f, A, R>(mesh: &Mesh, function: impl Traceable<A, R> + 'f) -> Compiled<'f, A, R> {
+    Compiled::with_layout(Replicate(mesh.clone()), function)
+}
+
+struct Replicate(Mesh);
+
+fn has_batch_axis(leaf: &Leaf) -> bool {
+    leaf.is_owned && !leaf.is_param && !leaf.shape.is_empty()
+}
+
+impl Layout for Replicate {
+    fn name(&self) -> &'static str {
+        "replicate"
+    }
+
+    fn mesh(&self, _: &[Leaf]) -> Result<Mesh> {
+        Ok(self.0.clone())
+    }
+
+    fn argument(&self, leaf: &Leaf) -> Split {
+        if has_batch_axis(leaf) { Split::Rows } else { Split::Whole }
+    }
+
+    fn result(&self, leaf: &Leaf) -> Split {
+        if leaf.is_per_replica && has_batch_axis(leaf) { Split::Rows } else { Split::Whole }
+    }
+}

@@ -1,0 +1,42 @@
+//! The fully connected layer.
+
+use gradlo_core::{Param, Rng, Tensor, Tree};
+
+use crate::dense;
+
+/// `y = x · weight + bias`, from `[…, inputs]` to `[…, outputs]`.
+///
+/// ```
+/// # use gradlo::prelude::*;
+/// let layer = Linear::new(&mut Rng::new(0), 784, 10);
+/// assert_eq!(layer.forward(&Tensor::zeros([32, 784])).shape(), [32, 10]);
+/// ```
+#[derive(Clone, Debug, Tree)]
+#[tree(crate = gradlo_core)]
+pub struct Linear {
+    /// `[inputs, outputs]`.
+    pub weight: Param,
+    /// `[outputs]`.
+    pub bias: Option<Param>,
+}
+
+impl Linear {
+    /// An f32 layer with LeCun-normal weights (mean 0, variance 1 / `inputs`) and a bias of zeros.
+    #[track_caller]
+    pub fn new(rng: &mut Rng, inputs: usize, outputs: usize) -> Self {
+        let weight = rng.normal([inputs, outputs]) / (inputs as f64).sqrt();
+        Self { weight: Param::new(weight), bias: Some(Param::new(Tensor::zeros([outputs]))) }
+    }
+
+    /// The same layer with no bias.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+
+    /// Applies the layer.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        dense(x, &self.weight, self.bias.as_deref())
+    }
+}
