@@ -1,0 +1,159 @@
+//! Runs gradlo and its peers in turn, so that a busy machine slows all of them alike.
+
+use std::io::{BufRead, BufReader};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use clap::ValueEnum;
+
+use crate::peers::Peer;
+use crate::report::{Report, median};
+use crate::workloads::{Sizes, Workload};
+
+/// The workload, batch and devices of each standard row.
+const ROWS: [(Workload, usize, usize); 6] = [
+    (Workload::Mlp, 20_000, 8),
+    (Workload::Mlp, 0, 8),
+    (Workload::Psum, 0, 8),
+    (Workload::Mlp, 20_000, 1),
+    (Workload::Mlp, 0, 1),
+    (Workload::Eager, 0, 1),
+];
+
+#[derive(clap::Args)]
+pub struct Comparison {
+    /// One workload, with the sizes below. Without it: the standard rows, and the time to start
+    workload: Option<Workload>,
+    #[command(flatten)]
+    sizes: Sizes,
+    /// How often each is run
+    #[arg(long, default_value = "3")]
+    rounds: NonZeroUsize,
+    /// PyTorch has no virtual devices, and is installed only for a row on one device
+    #[arg(long, value_delimiter = ',', default_value = "jax,torch")]
+    peers: Vec<Peer>,
+    /// The Python, 3.12 or later, to install the peers with
+    #[arg(long)]
+    python: Option<PathBuf>,
+}
+
+/// Makes the command of one round.
+type Contender<'a> = Box<dyn Fn() -> anyhow::Result<Command> + 'a>;
+
+impl Comparison {
+    pub fn run(&self) -> anyhow::Result<()> {
+        println!("| Workload | Peer | ms | Peak MB | gradlo is faster by |\n|---|---|---|---|---|");
+        if let Some(workload) = self.workload {
+            return self.steps(workload, &self.sizes);
+        }
+        let sizes = |batch, devices| Sizes { batch: NonZeroUsize::new(batch), devices, ..self.sizes.clone() };
+        ROWS.iter().try_for_each(|&(workload, batch, devices)| self.steps(workload, &sizes(batch, devices)))?;
+        match self.peers.contains(&Peer::Jax) {
+            true => self.starts(&arguments(Workload::Mlp, &sizes(0, 8))),
+            false => Ok(()),
+        }
+    }
+
+    fn steps(&self, workload: Workload, sizes: &Sizes) -> anyhow::Result<()> {
+        let mut contenders: Vec<Contender> = vec![Box::new(ours)];
+        for &peer in &self.peers {
+            let variants: &[&[&str]] = match (peer, workload, sizes.devices) {
+                (Peer::Jax, ..) | (Peer::Torch, Workload::Eager, 1) => &[&[]],
+                (Peer::Torch, Workload::Mlp, 1) => &[&[], &["--compile"]],
+                (Peer::Torch, ..) => continue,
+            };
+            peer.install(self.python.as_deref())?;
+            contenders.extend(variants.iter().map(|&flags| Box::new(move || Ok(with(peer.command(), flags))) as _));
+        }
+        let arguments = arguments(workload, sizes);
+        let rounds = self.rounds(&contenders, &arguments, sizes.seconds)?;
+        print(&format!("`{arguments}`"), &rounds, |(report, _)| report.median_ms);
+        Ok(())
+    }
+
+    /// From the start of the process to the end of its first step.
+    fn starts(&self, arguments: &str) -> anyhow::Result<()> {
+        // The cold runs get the plugin from a cache of their own, and empty only its programs.
+        let cache = tempfile::tempdir()?;
+        let (programs, jax) = (cache.path().join("programs"), cache.path().join("jax"));
+        for (label, cold) in [("warm", false), ("empty", true)] {
+            let prepare = |folder: &Path| if cold && folder.exists() { std::fs::remove_dir_all(folder) } else { Ok(()) };
+            let contenders: [Contender; 2] = [
+                Box::new(|| {
+                    prepare(&programs)?;
+                    let mut command = ours()?;
+                    command.env("GRADLO_CACHE_DIR", cache.path());
+                    Ok(command)
+                }),
+                Box::new(|| {
+                    prepare(&jax)?;
+                    Ok(with(Peer::Jax.command(), &["--cache", &jax.to_string_lossy()]))
+                }),
+            ];
+            contenders.iter().try_for_each(|contender| run(contender()?, arguments, 0.0).map(drop))?;
+            let rounds = self.rounds(&contenders, arguments, 0.0)?;
+            print(&format!("Start of `{arguments}`, {label} cache"), &rounds, |&(_, elapsed_ms)| elapsed_ms);
+        }
+        Ok(())
+    }
+
+    /// The runs of each contender.
+    fn rounds(&self, contenders: &[Contender], arguments: &str, seconds: f64) -> anyhow::Result<Vec<Vec<Run>>> {
+        let mut runs: Vec<_> = contenders.iter().map(|_| Vec::new()).collect();
+        for _ in 0..self.rounds.get() {
+            for (contender, runs) in contenders.iter().zip(&mut runs) {
+                runs.push(run(contender()?, arguments, seconds)?);
+            }
+        }
+        Ok(runs)
+    }
+}
+
+fn ours() -> anyhow::Result<Command> {
+    Ok(with(Command::new(std::env::current_exe()?), &["time"]))
+}
+
+fn with(mut command: Command, arguments: &[&str]) -> Command {
+    command.args(arguments);
+    command
+}
+
+fn arguments(workload: Workload, sizes: &Sizes) -> String {
+    let devices = NonZeroUsize::new(sizes.devices).filter(|count| count.get() > 1);
+    let options = [("batch", sizes.batch), ("width", sizes.width), ("seq", sizes.seq), ("devices", devices)];
+    let options = options.into_iter().filter_map(|(name, value)| Some(format!(" --{name} {}", value?)));
+    workload.to_possible_value().map(|name| name.get_name().to_string()).into_iter().chain(options).collect()
+}
+
+/// A report, and the milliseconds from the start of its process until it came.
+type Run = (Report, f64);
+
+fn run(mut command: Command, arguments: &str, seconds: f64) -> anyhow::Result<Run> {
+    command.args(arguments.split(' ')).args(["--seconds", &seconds.to_string()]).stdout(Stdio::piped());
+    let (start, mut line) = (Instant::now(), String::new());
+    let mut child = command.spawn().with_context(|| format!("cannot run {command:?}"))?;
+    BufReader::new(child.stdout.as_mut().expect("it is piped")).read_line(&mut line)?;
+    let elapsed_ms = start.elapsed().as_secs_f64() * 1e3;
+    let status = child.wait()?;
+    ensure!(status.success(), "{command:?} ended with {status}");
+    Ok((serde_json::from_str(&line).with_context(|| format!("{command:?} printed {line:?}"))?, elapsed_ms))
+}
+
+/// A row for each contender. A ratio is the median, and then the range, of those of the rounds.
+fn print(title: &str, contenders: &[Vec<Run>], time: fn(&Run) -> f64) {
+    for (index, runs) in contenders.iter().enumerate() {
+        let ratios = || runs.iter().zip(&contenders[0]).map(|(theirs, ours)| time(theirs) / time(ours));
+        let (low, high) = (ratios().fold(f64::MAX, f64::min), ratios().fold(0.0, f64::max));
+        let [ms, ratio] = [median(runs.iter().map(time)), median(ratios())].map(Option::unwrap_or_default);
+        let peak = runs.iter().map(|(report, _)| report.peak_rss_mb).max().unwrap_or_default();
+        let (title, ratio) = match index {
+            0 => (title, String::new()),
+            _ => ("", format!("{ratio:.2}× ({low:.2} to {high:.2})")),
+        };
+        let digits = (2.0 - ms.log10().floor()).max(0.0) as usize;
+        println!("| {title} | {} | {ms:.digits$} | {peak} | {ratio} |", runs[0].0.peer);
+    }
+}

@@ -1,0 +1,66 @@
+//! Installs the peers, each into a Python environment of its own under `peers/.venv`.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, ensure};
+
+const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers");
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Peer {
+    Jax,
+    Torch,
+}
+
+impl Peer {
+    fn file(self, before: &str, after: &str) -> PathBuf {
+        Path::new(FOLDER).join(format!("{before}{}{after}", if self == Self::Jax { "jax" } else { "torch" }))
+    }
+
+    /// Installs the pinned versions, unless they are there.
+    pub fn install(self, python: Option<&Path>) -> anyhow::Result<()> {
+        let (requirements, installed) = (self.file("", ".txt"), self.file(".venv/", "/installed.txt"));
+        if std::fs::read(&installed).ok() == Some(std::fs::read(&requirements)?) {
+            return Ok(());
+        }
+        let environment = self.file(".venv/", "");
+        eprintln!("installing {} into {}", requirements.display(), environment.display());
+        let mut python = python.map_or_else(find_python, |path| Ok(Command::new(path)))?;
+        succeed(python.args(["-m", "venv", "--clear"]).arg(&environment))?;
+        succeed(self.python().args(["-m", "pip", "install", "--quiet", "-r"]).arg(&requirements))?;
+        std::fs::copy(requirements, installed)?;
+        Ok(())
+    }
+
+    fn python(self) -> Command {
+        Command::new(self.file(".venv/", "/bin/python"))
+    }
+
+    /// The peer's script. It may cache its bytecode, as it would for its users, or it starts slowly.
+    pub fn command(self) -> Command {
+        let mut command = self.python();
+        command.arg("-u").arg(self.file("", "_peer.py")).env_remove("PYTHONDONTWRITEBYTECODE");
+        command
+    }
+}
+
+fn find_python() -> anyhow::Result<Command> {
+    let python = |version| {
+        let mut command = Command::new(format!("python{version}"));
+        // pyenv has a command for each installed version, which runs only if that is selected.
+        command.env("PYENV_VERSION", version);
+        command
+    };
+    let runs = |&version: &&'static str| {
+        succeed(python(version).arg("--version").stdout(Stdio::null()).stderr(Stdio::null())).is_ok()
+    };
+    let found = ["3.12", "3.13", "3.14"].into_iter().find(runs).map(python);
+    found.context("the peers need Python 3.12 or later: install it, or name it with --python")
+}
+
+fn succeed(command: &mut Command) -> anyhow::Result<()> {
+    let status = command.status().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(status.success(), "{command:?} ended with {status}");
+    Ok(())
+}

@@ -1,0 +1,45 @@
+//! The timing loop, and the line of JSON that every peer prints.
+
+use std::time::Instant;
+
+use anyhow::Context;
+
+use crate::workloads::Step;
+
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct Report {
+    pub peer: String,
+    pub first_ms: f64,
+    pub median_ms: f64,
+    pub peak_rss_mb: u64,
+}
+
+impl Report {
+    /// After the first step, takes at least five more and goes on for `seconds`, unless that is 0.
+    pub fn measure(mut step: Step, seconds: f64) -> anyhow::Result<Self> {
+        let mut timed_ms = || {
+            let start = Instant::now();
+            step().map(|()| (start.elapsed().as_secs_f64() * 1e7).round() / 1e4)
+        };
+        let first_ms = timed_ms()?;
+        let (start, mut samples) = (Instant::now(), Vec::new());
+        while seconds > 0.0 && (samples.len() < 5 || start.elapsed().as_secs_f64() < seconds) {
+            samples.push(timed_ms()?);
+        }
+        let peer = concat!("gradlo ", env!("CARGO_PKG_VERSION")).into();
+        Ok(Self { peer, first_ms, median_ms: median(samples).unwrap_or(first_ms), peak_rss_mb: peak_rss_mb()? })
+    }
+}
+
+pub fn median(samples: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut samples = Vec::from_iter(samples);
+    samples.sort_by(f64::total_cmp);
+    let last = samples.len().checked_sub(1)?;
+    Some(samples[last / 2].midpoint(samples[last.div_ceil(2)]))
+}
+
+fn peak_rss_mb() -> anyhow::Result<u64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+    Ok(peak.context("the kernel reports no peak memory")?.parse::<u64>()? / 1024)
+}

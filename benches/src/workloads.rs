@@ -1,0 +1,86 @@
+//! The workloads, written as a user would. The scripts in `peers/` define the same ones.
+
+use std::num::NonZeroUsize;
+
+use gradlo::prelude::*;
+
+const EAGER_CHAIN: usize = 1000;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Workload {
+    /// A training step of a 784, width, width/2, 10 perceptron, by SGD with momentum
+    Mlp,
+    /// 1,000 dependent additions outside jit
+    Eager,
+    /// One all-reduce
+    Psum,
+}
+
+#[derive(Clone, clap::Args)]
+pub struct Sizes {
+    /// The batch on all devices together [default: 128]; elements for eager [16] and for each device of psum [8]
+    #[arg(long)]
+    pub batch: Option<NonZeroUsize>,
+    /// The width of the model [default: 512]
+    #[arg(long)]
+    pub width: Option<NonZeroUsize>,
+    /// The length of a sequence, for workloads that have one [default: 256]
+    #[arg(long)]
+    pub seq: Option<NonZeroUsize>,
+    /// Virtual CPU devices
+    #[arg(long, default_value_t = 1)]
+    pub devices: usize,
+    /// How long to repeat the step; 0 stops after the first
+    #[arg(long, default_value_t = 3.0)]
+    pub seconds: f64,
+}
+
+/// Runs one step, and returns when its results are ready.
+pub type Step = Box<dyn FnMut() -> gradlo::Result<()>>;
+
+impl Workload {
+    pub fn prepare(self, sizes: &Sizes) -> gradlo::Result<Step> {
+        let mesh = Mesh::all(&gradlo::init(Options::default().host_device_count(sizes.devices))?);
+        let batch = |default| sizes.batch.map_or(default, usize::from);
+        let rng = &mut Rng::new(0);
+        match self {
+            Self::Mlp => mlp(&mesh, rng, batch(128), sizes.width.map_or(512, usize::from)),
+            Self::Eager => eager(rng.uniform([batch(16)])),
+            Self::Psum => psum(mesh.shard(&rng.uniform([mesh.size(), batch(8)]))?),
+        }
+    }
+}
+
+#[derive(Tree)]
+struct State {
+    layers: [Linear; 3],
+    optimizer: Optimizer<[Linear; 3]>,
+}
+
+fn train_step(state: &mut State, (x, labels): (Tensor, Tensor)) -> Tensor {
+    let (loss, grads) = value_and_grad(&state.layers, |[first, second, last]| {
+        cross_entropy(&last.forward(&second.forward(&first.forward(&x).relu()).relu()), &labels).mean()
+    });
+    state.optimizer.update(&mut state.layers, grads.pmean());
+    loss.pmean()
+}
+
+fn mlp(mesh: &Mesh, rng: &mut Rng, batch: usize, width: usize) -> gradlo::Result<Step> {
+    let layers = [(784, width), (width, width / 2), (width / 2, 10)].map(|(m, n)| Linear::new(rng, m, n));
+    let mut state = State { optimizer: Optimizer::new(&layers, sgd(1e-4).momentum(0.9)), layers };
+    let batch = mesh.shard(&(rng.uniform([batch, 784]), (rng.uniform([batch]) * 10).cast(DType::I32)))?;
+    batch.wait()?;
+    let step = replicate(mesh, train_step);
+    Ok(Box::new(move || step.call(&mut state, batch.clone())?.wait().and_then(|()| state.wait())))
+}
+
+fn eager(start: Tensor) -> gradlo::Result<Step> {
+    start.wait()?;
+    Ok(Box::new(move || (0..EAGER_CHAIN).fold(start.clone(), |x, _| x + &start).wait()))
+}
+
+fn psum(x: Tensor) -> gradlo::Result<Step> {
+    x.wait()?;
+    let total = pmap(|x: Tensor| x.psum());
+    Ok(Box::new(move || total.call(&x)?.wait()))
+}
