@@ -11,7 +11,9 @@ fn dispatch(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("dispatch");
     group.bench_function("eager", |run| run.iter(|| (&x + &x).wait().unwrap()));
     group.bench_function("eager with a number", |run| run.iter(|| (&x * 2.0).wait().unwrap()));
-    group.bench_function("eager grad", |run| run.iter(|| grad(&x, |x| (x * x).sum()).wait().unwrap()));
+    group.bench_function("eager grad", |run| {
+        run.iter(|| grad(&x, |x| (x * x).sum()).wait().unwrap())
+    });
     group.bench_function("jit", |run| run.iter(|| add.call(&x).unwrap().wait().unwrap()));
 }
 
@@ -19,7 +21,9 @@ fn tracing(criterion: &mut Criterion) {
     let (rng, x) = (&mut Rng::new(0), Tensor::zeros([8, 8]));
     let layers: Vec<_> = (0..100).map(|_| Linear::new(rng, 8, 8)).collect();
     let gradient = jit(|layers: &Vec<Linear>| {
-        grad(layers, |layers| layers.iter().fold(x.clone(), |x, layer| layer.forward(&x).relu()).sum())
+        grad(layers, |layers| {
+            layers.iter().fold(x.clone(), |x, layer| layer.forward(&x).relu()).sum()
+        })
     });
     criterion.bench_function("trace, differentiate and lower 100 layers", |run| {
         run.iter(|| gradient.stablehlo(&layers).unwrap())
@@ -28,9 +32,18 @@ fn tracing(criterion: &mut Criterion) {
 
 /// A weight with a leading axis takes the product past the kernel, to XLA's own code.
 fn dense(criterion: &mut Criterion) {
-    let sizes = [(8, 16, 16), (32, 32, 32), (64, 64, 64), (16, 784, 512), (2500, 256, 10), (2500, 784, 512), (333, 1000, 77)];
+    let sizes = [
+        (8, 16, 16),
+        (32, 32, 32),
+        (64, 64, 64),
+        (16, 784, 512),
+        (2500, 256, 10),
+        (2500, 784, 512),
+        (333, 1000, 77),
+    ];
     for (m, k, n) in sizes {
-        let mut group = criterion.benchmark_group(format!("dense {m}x{k}x{n}, forward and backward"));
+        let mut group =
+            criterion.benchmark_group(format!("dense {m}x{k}x{n}, forward and backward"));
         group.throughput(Throughput::Elements(6 * (m * k * n) as u64));
         let rng = &mut Rng::new(0);
         let inputs = (rng.normal([m, k]), rng.normal([k, n]), rng.normal([n]));
@@ -41,7 +54,9 @@ fn dense(criterion: &mut Criterion) {
                     false => gradlo::nn::dense(x, weight, Some(bias)).relu().sum(),
                 })
             });
-            group.bench_function(name, |run| run.iter(|| step.call(&inputs).unwrap().wait().unwrap()));
+            group.bench_function(name, |run| {
+                run.iter(|| step.call(&inputs).unwrap().wait().unwrap())
+            });
         }
     }
 }

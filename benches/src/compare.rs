@@ -49,8 +49,14 @@ impl Comparison {
         if let Some(workload) = self.workload {
             return self.steps(workload, &self.sizes);
         }
-        let sizes = |batch, devices| Sizes { batch: NonZeroUsize::new(batch), devices, ..self.sizes.clone() };
-        ROWS.iter().try_for_each(|&(workload, batch, devices)| self.steps(workload, &sizes(batch, devices)))?;
+        let sizes = |batch, devices| Sizes {
+            batch: NonZeroUsize::new(batch),
+            devices,
+            ..self.sizes.clone()
+        };
+        ROWS.iter().try_for_each(|&(workload, batch, devices)| {
+            self.steps(workload, &sizes(batch, devices))
+        })?;
         match self.peers.contains(&Peer::Jax) {
             true => self.starts(&arguments(Workload::Mlp, &sizes(0, 8))),
             false => Ok(()),
@@ -66,7 +72,11 @@ impl Comparison {
                 (Peer::Torch, ..) => continue,
             };
             peer.install(self.python.as_deref())?;
-            contenders.extend(variants.iter().map(|&flags| Box::new(move || Ok(with(peer.command(), flags))) as _));
+            contenders.extend(
+                variants
+                    .iter()
+                    .map(|&flags| Box::new(move || Ok(with(peer.command(), flags))) as _),
+            );
         }
         let arguments = arguments(workload, sizes);
         let rounds = self.rounds(&contenders, &arguments, sizes.seconds)?;
@@ -80,7 +90,9 @@ impl Comparison {
         let cache = tempfile::tempdir()?;
         let (programs, jax) = (cache.path().join("programs"), cache.path().join("jax"));
         for (label, cold) in [("warm", false), ("empty", true)] {
-            let prepare = |folder: &Path| if cold && folder.exists() { std::fs::remove_dir_all(folder) } else { Ok(()) };
+            let prepare = |folder: &Path| {
+                if cold && folder.exists() { std::fs::remove_dir_all(folder) } else { Ok(()) }
+            };
             let contenders: [Contender; 2] = [
                 Box::new(|| {
                     prepare(&programs)?;
@@ -93,15 +105,26 @@ impl Comparison {
                     Ok(with(Peer::Jax.command(), &["--cache", &jax.to_string_lossy()]))
                 }),
             ];
-            contenders.iter().try_for_each(|contender| run(contender()?, arguments, 0.0).map(drop))?;
+            contenders
+                .iter()
+                .try_for_each(|contender| run(contender()?, arguments, 0.0).map(drop))?;
             let rounds = self.rounds(&contenders, arguments, 0.0)?;
-            print(&format!("Start of `{arguments}`, {label} cache"), &rounds, |&(_, elapsed_ms)| elapsed_ms);
+            print(
+                &format!("Start of `{arguments}`, {label} cache"),
+                &rounds,
+                |&(_, elapsed_ms)| elapsed_ms,
+            );
         }
         Ok(())
     }
 
     /// The runs of each contender.
-    fn rounds(&self, contenders: &[Contender], arguments: &str, seconds: f64) -> anyhow::Result<Vec<Vec<Run>>> {
+    fn rounds(
+        &self,
+        contenders: &[Contender],
+        arguments: &str,
+        seconds: f64,
+    ) -> anyhow::Result<Vec<Vec<Run>>> {
         let mut runs: Vec<_> = contenders.iter().map(|_| Vec::new()).collect();
         for _ in 0..self.rounds.get() {
             for (contender, runs) in contenders.iter().zip(&mut runs) {
@@ -123,31 +146,46 @@ fn with(mut command: Command, arguments: &[&str]) -> Command {
 
 fn arguments(workload: Workload, sizes: &Sizes) -> String {
     let devices = NonZeroUsize::new(sizes.devices).filter(|count| count.get() > 1);
-    let options = [("batch", sizes.batch), ("width", sizes.width), ("seq", sizes.seq), ("devices", devices)];
-    let options = options.into_iter().filter_map(|(name, value)| Some(format!(" --{name} {}", value?)));
-    workload.to_possible_value().map(|name| name.get_name().to_string()).into_iter().chain(options).collect()
+    let options =
+        [("batch", sizes.batch), ("width", sizes.width), ("seq", sizes.seq), ("devices", devices)];
+    let options =
+        options.into_iter().filter_map(|(name, value)| Some(format!(" --{name} {}", value?)));
+    workload
+        .to_possible_value()
+        .map(|name| name.get_name().to_string())
+        .into_iter()
+        .chain(options)
+        .collect()
 }
 
 /// A report, and the milliseconds from the start of its process until it came.
 type Run = (Report, f64);
 
 fn run(mut command: Command, arguments: &str, seconds: f64) -> anyhow::Result<Run> {
-    command.args(arguments.split(' ')).args(["--seconds", &seconds.to_string()]).stdout(Stdio::piped());
+    command
+        .args(arguments.split(' '))
+        .args(["--seconds", &seconds.to_string()])
+        .stdout(Stdio::piped());
     let (start, mut line) = (Instant::now(), String::new());
     let mut child = command.spawn().with_context(|| format!("cannot run {command:?}"))?;
     BufReader::new(child.stdout.as_mut().expect("it is piped")).read_line(&mut line)?;
     let elapsed_ms = start.elapsed().as_secs_f64() * 1e3;
     let status = child.wait()?;
     ensure!(status.success(), "{command:?} ended with {status}");
-    Ok((serde_json::from_str(&line).with_context(|| format!("{command:?} printed {line:?}"))?, elapsed_ms))
+    Ok((
+        serde_json::from_str(&line).with_context(|| format!("{command:?} printed {line:?}"))?,
+        elapsed_ms,
+    ))
 }
 
 /// A row for each contender. A ratio is the median, and then the range, of those of the rounds.
 fn print(title: &str, contenders: &[Vec<Run>], time: fn(&Run) -> f64) {
     for (index, runs) in contenders.iter().enumerate() {
-        let ratios = || runs.iter().zip(&contenders[0]).map(|(theirs, ours)| time(theirs) / time(ours));
+        let ratios =
+            || runs.iter().zip(&contenders[0]).map(|(theirs, ours)| time(theirs) / time(ours));
         let (low, high) = (ratios().fold(f64::MAX, f64::min), ratios().fold(0.0, f64::max));
-        let [ms, ratio] = [median(runs.iter().map(time)), median(ratios())].map(Option::unwrap_or_default);
+        let [ms, ratio] =
+            [median(runs.iter().map(time)), median(ratios())].map(Option::unwrap_or_default);
         let peak = runs.iter().map(|(report, _)| report.peak_rss_mb).max().unwrap_or_default();
         let (title, ratio) = match index {
             0 => (title, String::new()),

@@ -5,6 +5,8 @@ mod peers;
 mod report;
 mod workloads;
 
+use std::process::ExitCode;
+
 use clap::Parser;
 
 /// Times gradlo's workloads, alone or beside JAX and PyTorch.
@@ -20,8 +22,13 @@ enum Command {
     Compare(compare::Comparison),
 }
 
-fn main() -> anyhow::Result<()> {
-    match Command::parse() {
+fn main() -> ExitCode {
+    let result = run(Command::parse()).inspect_err(|error| eprintln!("Error: {error:#}"));
+    result.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
         Command::Time { workload, sizes } => {
             let report = report::Report::measure(workload.prepare(&sizes)?, sizes.seconds)?;
             println!("{}", serde_json::to_string(&report)?);

@@ -15,12 +15,14 @@ pub enum Peer {
 
 impl Peer {
     fn file(self, before: &str, after: &str) -> PathBuf {
-        Path::new(FOLDER).join(format!("{before}{}{after}", if self == Self::Jax { "jax" } else { "torch" }))
+        Path::new(FOLDER)
+            .join(format!("{before}{}{after}", if self == Self::Jax { "jax" } else { "torch" }))
     }
 
     /// Installs the pinned versions, unless they are there.
     pub fn install(self, python: Option<&Path>) -> anyhow::Result<()> {
-        let (requirements, installed) = (self.file("", ".txt"), self.file(".venv/", "/installed.txt"));
+        let (requirements, installed) =
+            (self.file("", ".txt"), self.file(".venv/", "/installed.txt"));
         if std::fs::read(&installed).ok() == Some(std::fs::read(&requirements)?) {
             return Ok(());
         }
@@ -53,7 +55,8 @@ fn find_python() -> anyhow::Result<Command> {
         command
     };
     let runs = |&version: &&'static str| {
-        succeed(python(version).arg("--version").stdout(Stdio::null()).stderr(Stdio::null())).is_ok()
+        succeed(python(version).arg("--version").stdout(Stdio::null()).stderr(Stdio::null()))
+            .is_ok()
     };
     let found = ["3.12", "3.13", "3.14"].into_iter().find(runs).map(python);
     found.context("the peers need Python 3.12 or later: install it, or name it with --python")

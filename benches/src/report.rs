@@ -27,7 +27,12 @@ impl Report {
             samples.push(timed_ms()?);
         }
         let peer = concat!("gradlo ", env!("CARGO_PKG_VERSION")).into();
-        Ok(Self { peer, first_ms, median_ms: median(samples).unwrap_or(first_ms), peak_rss_mb: peak_rss_mb()? })
+        Ok(Self {
+            peer,
+            first_ms,
+            median_ms: median(samples).unwrap_or(first_ms),
+            peak_rss_mb: peak_rss_mb()?,
+        })
     }
 }
 
@@ -40,6 +45,7 @@ pub fn median(samples: impl IntoIterator<Item = f64>) -> Option<f64> {
 
 fn peak_rss_mb() -> anyhow::Result<u64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+    let peak =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
     Ok(peak.context("the kernel reports no peak memory")?.parse::<u64>()? / 1024)
 }

@@ -59,16 +59,19 @@ struct State {
 
 fn train_step(state: &mut State, (x, labels): (Tensor, Tensor)) -> Tensor {
     let (loss, grads) = value_and_grad(&state.layers, |[first, second, last]| {
-        cross_entropy(&last.forward(&second.forward(&first.forward(&x).relu()).relu()), &labels).mean()
+        cross_entropy(&last.forward(&second.forward(&first.forward(&x).relu()).relu()), &labels)
+            .mean()
     });
     state.optimizer.update(&mut state.layers, grads.pmean());
     loss.pmean()
 }
 
 fn mlp(mesh: &Mesh, rng: &mut Rng, batch: usize, width: usize) -> gradlo::Result<Step> {
-    let layers = [(784, width), (width, width / 2), (width / 2, 10)].map(|(m, n)| Linear::new(rng, m, n));
+    let layers =
+        [(784, width), (width, width / 2), (width / 2, 10)].map(|(m, n)| Linear::new(rng, m, n));
     let mut state = State { optimizer: Optimizer::new(&layers, sgd(1e-4).momentum(0.9)), layers };
-    let batch = mesh.shard(&(rng.uniform([batch, 784]), (rng.uniform([batch]) * 10).cast(DType::I32)))?;
+    let batch =
+        mesh.shard(&(rng.uniform([batch, 784]), (rng.uniform([batch]) * 10).cast(DType::I32)))?;
     batch.wait()?;
     let step = replicate(mesh, train_step);
     Ok(Box::new(move || step.call(&mut state, batch.clone())?.wait().and_then(|()| state.wait())))

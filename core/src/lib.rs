@@ -3,6 +3,8 @@
 //! Programs use it through the `gradlo` crate. The other gradlo crates build on [`layout`] and
 //! [`functional`].
 
+#![forbid(unsafe_code)]
+
 mod autodiff;
 mod cache;
 mod dtype;
@@ -14,7 +16,6 @@ mod ops;
 mod random;
 mod runtime;
 mod shape;
-mod system;
 mod tensor;
 pub mod tree;
 

@@ -27,9 +27,6 @@ pub struct Rng {
     shared: bool,
 }
 
-/// The two words of a key or of a block, as u32 tensors.
-type Words = [Tensor; 2];
-
 impl Rng {
     /// The generator of a seed.
     #[track_caller]
@@ -41,7 +38,7 @@ impl Rng {
     #[track_caller]
     pub fn split(&mut self) -> Self {
         let (_site, fusion) = (SiteGuard::caller(), Fusion::open_remembering());
-        let key = join(self.advance());
+        let key = self.advance();
         fusion.close_all();
         Self { key, shared: self.shared }
     }
@@ -82,11 +79,11 @@ impl Rng {
         let values = {
             let mut key = self.advance();
             if let Some(index) = ops::replica_index().filter(|_| !self.shared) {
-                key = threefry(&key, [zero(), index.cast(DType::U32)]);
+                key = ops::fold_in(&key, &index.cast(DType::U32));
             }
-            let [high, low] = threefry(&key, counters(ty.len()));
             // 23 bits fill the mantissa.
-            let unit = (high ^ low).shift_right(9).cast(DType::F32) * Fixed(f32::EPSILON);
+            let unit = ops::random_bits(&key, ty.len()).shift_right(9).cast(DType::F32)
+                * Fixed(f32::EPSILON);
             shaper(unit).reshaped(shape)
         };
         fusion.close_all();
@@ -94,48 +91,10 @@ impl Rng {
     }
 
     /// Moves on to the next key, and returns one to draw from.
-    fn advance(&mut self) -> Words {
-        let both = threefry(&[0, 1].map(|at| word(&self.key, at)), counters(2));
-        let [next, drawn] = [0, 1].map(|at| both.each_ref().map(|words| word(words, at)));
-        self.key = join(next);
+    fn advance(&mut self) -> Tensor {
+        let [next, drawn] =
+            [0u32, 1].map(|index| ops::fold_in(&self.key, &ops::constant(Scalar::of(index))));
+        self.key = next;
         drawn
     }
-}
-
-fn zero() -> Tensor {
-    ops::constant(Scalar::zero(DType::U32))
-}
-
-fn word(words: &Tensor, at: usize) -> Tensor {
-    words.slice_along(0, at..at + 1).reshaped(&[])
-}
-
-fn join(words: Words) -> Tensor {
-    Tensor::concat(&words.map(|word| word.reshaped(&[1])), 0)
-}
-
-/// The 64-bit numbers below `len`.
-fn counters(len: usize) -> Words {
-    if u32::try_from(len).is_ok() {
-        return [zero(), ops::iota(DType::U32, &[len], 0)];
-    }
-    let wide = ops::iota(DType::U64, &[len], 0);
-    [wide.shift_right(32), wide].map(|word| word.cast(DType::U32))
-}
-
-/// Twenty rounds, as in Salmon et al., "Parallel random numbers: as easy as 1, 2, 3" (2011).
-fn threefry(key: &Words, block: Words) -> Words {
-    const ROTATIONS: [[u32; 4]; 2] = [[13, 15, 26, 6], [17, 29, 16, 24]];
-    const PARITY: u32 = 0x1BD1_1BDA;
-    let schedule = [key[0].clone(), key[1].clone(), &key[0] ^ &key[1] ^ Fixed(PARITY)];
-    let [mut a, mut b] = [&block[0] + &key[0], &block[1] + &key[1]];
-    for group in 1..=5 {
-        for bits in ROTATIONS[(group - 1) % 2] {
-            a += &b;
-            b = (b.shift_left(bits) | b.shift_right(32 - bits)) ^ &a;
-        }
-        a += &schedule[group % 3];
-        b += &schedule[(group + 1) % 3] + Fixed(group as u32);
-    }
-    [a, b]
 }

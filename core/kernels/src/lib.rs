@@ -8,10 +8,12 @@
 mod matmul;
 mod sum;
 mod threads;
+mod threefry;
 
 pub use matmul::{Epilogue, Matrix, matmul};
 pub use sum::sum_rows;
 pub use threads::cores;
+pub use threefry::{Word, random_bits, threefry};
 
 /// Whether this build of the kernels is worth calling. Unoptimized, they lose to XLA's own code.
 pub const OPTIMIZED: bool = cfg!(optimized);

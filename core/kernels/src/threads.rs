@@ -1,7 +1,9 @@
 //! The threads that kernels share.
 
-use std::sync::LazyLock;
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
@@ -22,18 +24,71 @@ static HELPERS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
 });
 
 /// Runs `task` once for each index below `count`, on at most `threads` threads with the caller's.
+///
+/// Kernels are too short for a scope, which sleeps until even a helper that found no work has
+/// woken. The caller waits, awake, only for tasks that have begun.
 pub(crate) fn for_each(count: usize, threads: usize, task: &(dyn Fn(usize) + Sync)) {
-    let next = AtomicUsize::new(0);
-    let work = || {
-        let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < count);
-        std::iter::from_fn(claim).for_each(task);
-    };
     let threads = threads.min(count);
-    match (threads > 1).then(|| HELPERS.as_ref()).flatten() {
-        None => work(),
-        Some(helpers) => helpers.in_place_scope(|scope| {
-            (1..threads).for_each(|_| scope.spawn(|_| work()));
-            work();
-        }),
+    let Some(helpers) = (threads > 1).then(|| HELPERS.as_ref()).flatten() else {
+        return (0..count).for_each(task);
+    };
+    // SAFETY: only the lifetime changes. A raw pointer may dangle, and `work` says when it is read.
+    let task = unsafe {
+        std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(task)
+    };
+    let job = Arc::new(Job {
+        task,
+        count,
+        claimed: AtomicUsize::new(0),
+        ended: AtomicUsize::new(0),
+        panic: Mutex::new(None),
+    });
+    for job in std::iter::repeat_n(job.clone(), threads - 1) {
+        helpers.spawn(move || job.work());
+    }
+    job.work();
+    while job.ended.load(Ordering::Acquire) < count {
+        std::thread::yield_now();
+    }
+    if let Some(panic) = job.panic.lock().ok().and_then(|mut panic| panic.take()) {
+        resume_unwind(panic);
+    }
+}
+
+struct Job {
+    task: *const (dyn Fn(usize) + Sync),
+    count: usize,
+    claimed: AtomicUsize,
+    ended: AtomicUsize,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+// SAFETY: `task` stands for a shared reference to something `Sync`.
+unsafe impl Send for Job {}
+// SAFETY: as above.
+unsafe impl Sync for Job {}
+
+impl Job {
+    fn work(&self) {
+        let claim = || {
+            Some(self.claimed.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < self.count)
+        };
+        for index in std::iter::from_fn(claim) {
+            // SAFETY: `for_each` keeps the task borrowed until every index has ended, and this one has not.
+            let outcome = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.task)(index) }));
+            if let (Err(panic), Ok(mut slot)) = (outcome, self.panic.lock()) {
+                *slot = Some(panic);
+            }
+            self.ended.fetch_add(1, Ordering::Release);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    #[should_panic(expected = "task 7")]
+    fn a_panic_reaches_the_caller() {
+        super::for_each(100, 3, &|index| assert!(index != 7, "task {index}"));
     }
 }

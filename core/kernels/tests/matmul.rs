@@ -84,7 +84,14 @@ proptest! {
 
 #[test]
 fn sizes_that_span_blocks_and_threads() {
-    for size in [(101, 1100, 301), (3100, 45, 67), (13, 2100, 530), (70, 300, 1111)] {
+    for size in [
+        (101, 1100, 301),
+        (3100, 45, 67),
+        (13, 2100, 530),
+        (70, 300, 1111),
+        (97, 129, 49),
+        (100, 130, 1200),
+    ] {
         for layout in 0..4 {
             let (a_transposed, b_transposed) = (layout & 1 == 1, layout & 2 == 2);
             check(size, [a_transposed, b_transposed, true, a_transposed, b_transposed, false], 5);

@@ -24,17 +24,17 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    /// The shape and values of the f32 operand at `index`.
-    pub fn input(&self, index: usize) -> (&'a [usize], &'a [f32]) {
-        let (dims, values) = floats(self.inputs[index]);
+    /// The shape and values of the operand at `index`.
+    pub fn input<T: Element>(&self, index: usize) -> (&'a [usize], &'a [T]) {
+        let (dims, values) = contents::<T>(self.inputs[index]);
         // SAFETY: XLA keeps operands unchanged during the call, and `output` refuses aliases.
         (dims, unsafe { sys::slice(values.cast(), values.len()) })
     }
 
-    /// The values of the next f32 result.
-    pub fn output(&mut self) -> &'a mut [f32] {
+    /// The values of the next result.
+    pub fn output<T: Element>(&mut self) -> &'a mut [T] {
         let buffer = self.outputs.next().expect("the call has no more results");
-        let (_, values) = floats(buffer);
+        let (_, values) = contents(buffer);
         if values.is_empty() {
             return &mut [];
         }
@@ -61,8 +61,27 @@ impl<'a> Call<'a> {
     }
 }
 
-fn floats(buffer: &XLA_FFI_Buffer) -> (&[usize], *mut [f32]) {
-    assert_eq!(buffer.dtype, ElementType::F32 as i32, "the buffer does not hold f32");
+/// A type that a handler can read and write.
+///
+/// # Safety
+/// It has the size of `TYPE`, and any bytes are a value of it.
+pub unsafe trait Element: 'static {
+    /// What XLA calls it.
+    const TYPE: ElementType;
+}
+
+// SAFETY: four bytes, of any value.
+unsafe impl Element for f32 {
+    const TYPE: ElementType = ElementType::F32;
+}
+
+// SAFETY: four bytes, of any value.
+unsafe impl Element for u32 {
+    const TYPE: ElementType = ElementType::U32;
+}
+
+fn contents<T: Element>(buffer: &XLA_FFI_Buffer) -> (&[usize], *mut [T]) {
+    assert_eq!(buffer.dtype, T::TYPE as i32, "the buffer does not hold {:?}", T::TYPE);
     // SAFETY: a buffer has `rank` dimensions.
     let dims = unsafe { sys::slice(buffer.dims, buffer.rank) };
     (dims, std::ptr::slice_from_raw_parts_mut(buffer.data.cast(), dims.iter().product()))

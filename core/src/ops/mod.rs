@@ -19,6 +19,7 @@ mod reshape;
 mod slice;
 mod statistics;
 mod sum_rows;
+mod threefry;
 mod unary;
 
 pub use collective::{Collectives, axis_index};
@@ -32,9 +33,11 @@ pub(crate) use collective::replica_index;
 pub(crate) use composite::Backward;
 pub(crate) use constant::{Constant, constant, iota};
 pub(crate) use operand::Fixed;
+pub(crate) use threefry::{fold_in, random_bits};
 
 /// Makes every CPU kernel callable from programs.
 pub(crate) fn register_kernels(plugin: gradlo_pjrt::Plugin) -> gradlo_pjrt::Result<()> {
     plugin.register::<dense::Dense>()?;
+    plugin.register::<threefry::Threefry>()?;
     plugin.register::<sum_rows::SumRows>()
 }

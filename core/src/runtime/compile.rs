@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use gradlo_pjrt::{CompileOptions, Executable};
+use gradlo_pjrt::{CompileOptions, Executable, Value};
 use sha2::{Digest, Sha256};
 
 use super::Runtime;
@@ -26,7 +26,12 @@ impl Runtime {
     pub(super) fn compile(&self, module: &Module, mesh: &Mesh) -> Result<Arc<Executable>> {
         let (client, disk) = (self.0.client, self.0.disk_cache.as_ref());
         let devices = mesh.devices().iter().map(|device| device.id()).collect();
-        let options = CompileOptions { devices, overrides: self.0.overrides.clone() };
+        let mut options = CompileOptions { devices, overrides: self.0.overrides.clone() };
+        if self.platform() == "cpu" && mesh.size() >= gradlo_kernels::cores() {
+            // The replicas fill the cores already, so cutting loops into tasks only adds waiting.
+            let pass = || Value::String("cpu-parallel-task-assigner".into());
+            options.overrides.entry("xla_disable_hlo_passes".into()).or_insert_with(pass);
+        }
         let key = Sha256::new_with_prefix(Sha256::digest(options.encode()))
             .chain_update(module.program())
             .finalize();
@@ -47,6 +52,7 @@ impl Runtime {
 }
 
 fn explain(error: &gradlo_pjrt::Error) -> String {
-    let hint = if error.to_string().contains("option") { ". Check XLA_FLAGS" } else { "" };
-    format!("XLA did not compile the program: {error}{hint}")
+    let cause = error.to_string();
+    let hint = if cause.contains("option") { ". Check XLA_FLAGS" } else { "" };
+    format!("XLA did not compile the program: {}{hint}", cause.trim_end_matches('.'))
 }

@@ -52,6 +52,7 @@ impl Options {
                 .transpose()?,
             plugin: self.plugin.or(from_environment.map(PathBuf::from)),
             may_install: switch("GRADLO_AUTO_INSTALL")?,
+            may_use_kernels: switch("GRADLO_KERNELS")?,
             flags,
         })
     }
@@ -62,6 +63,7 @@ pub(super) struct Settings {
     pub host_device_count: Option<usize>,
     pub plugin: Option<PathBuf>,
     pub may_install: bool,
+    pub may_use_kernels: bool,
     /// The user's other `XLA_FLAGS`, by name.
     pub flags: BTreeMap<String, String>,
 }

@@ -8,7 +8,7 @@ use gradlo_pjrt::{Client, Plugin, Value, install};
 use super::disk_cache::DiskCache;
 use super::options::Settings;
 use super::{Device, Options, accelerator};
-use crate::{Error, Mesh, Result, ops, system};
+use crate::{Error, Mesh, Result, ops};
 
 const COUNT_OPTION: &str = "cpu_device_count";
 /// XLA aborts the process when a replica has waited this long for the others. Its own 40 seconds
@@ -38,19 +38,18 @@ impl State {
         let mut overrides = BTreeMap::new();
         let is_cpu = client.platform() == "cpu";
         if is_cpu {
-            system::keep_freed_memory();
             // With XNNPACK, replicas that wait in a collective starve the thread pool that the
             // others need. Fast minima and maxima would lose NaN.
             let off = ["xla_cpu_use_xnnpack", "xla_cpu_enable_fast_min_max"];
             overrides.extend(off.map(|name| (name.to_string(), Value::Bool(false))));
         }
-        overrides
-            .extend(settings.flags.into_iter().map(|(name, text)| (name, Value::String(text))));
+        overrides.extend(settings.flags.into_iter().map(|(name, text)| (name, flag_value(text))));
         Ok(Self {
             client,
             default_mesh: Mesh::single(first),
             overrides,
             has_kernels: is_cpu
+                && settings.may_use_kernels
                 && gradlo_kernels::OPTIMIZED
                 && ops::register_kernels(client.plugin()).is_ok(),
             disk_cache: cache.map(|cache| DiskCache::new(cache.join("programs"), &plugin, client)),
@@ -85,6 +84,11 @@ impl State {
              tests use gradlo::test_devices!"
         )))
     }
+}
+
+/// XLA converts text to the type of any flag but a boolean.
+fn flag_value(text: String) -> Value {
+    text.to_lowercase().parse().map_or(Value::String(text), Value::Bool)
 }
 
 fn connect(settings: &Settings, cache: Option<&Path>) -> Result<(Client, PathBuf)> {

@@ -1,4 +1,8 @@
-//! The f32 matrix product with an epilogue, on the `gemm` crate.
+//! The f32 matrix product with an epilogue: its operands, and how it is shared among threads.
+
+mod general;
+#[cfg(target_arch = "x86_64")]
+mod large;
 
 use std::ops::Range;
 
@@ -39,11 +43,30 @@ pub struct Epilogue<'a> {
     pub gate: Option<&'a [f32]>,
 }
 
+impl Epilogue<'_> {
+    /// Finishes `out`, which starts at `col` of its row and at `start` of the whole output.
+    #[inline(always)]
+    fn apply(&self, out: &mut [f32], col: usize, start: usize) {
+        let len = out.len();
+        if let Some(bias) = self.bias {
+            out.iter_mut().zip(&bias[col..][..len]).for_each(|(y, bias)| *y += bias);
+        }
+        if self.relu {
+            out.iter_mut().for_each(|y| *y = if *y < 0.0 { 0.0 } else { *y });
+        }
+        if let Some(gate) = self.gate {
+            out.iter_mut()
+                .zip(&gate[start..][..len])
+                .for_each(|(y, &gate)| *y = if gate > 0.0 { *y } else { 0.0 });
+        }
+    }
+}
+
 /// Waking a thread costs about as much as this many multiply-adds.
 const WORK_PER_THREAD: usize = 1 << 21;
-/// Enough rows to pay for packing `b` anew, and few enough to find them in cache for the epilogue.
-const ROWS_PER_TASK: usize = 1024;
-/// Tasks are cut at multiples of the register tile of `gemm`.
+/// Enough rows to pay for packing `b` anew, and few enough to even out the threads.
+const ROWS_PER_TASK: usize = 2560;
+/// Tasks are cut at multiples of the register tile.
 const TILE: (usize, usize) = (6, 64);
 
 /// Writes `epilogue(a · b)` to the row-major `out`, on at most `threads` threads.
@@ -81,8 +104,11 @@ pub fn matmul(out: &mut [f32], a: Matrix, b: Matrix, epilogue: Epilogue, threads
     threads::for_each(m.div_ceil(height) * across, threads, &|task| {
         let piece = |index, size, total: usize| index * size..total.min((index + 1) * size);
         let (rows, cols) = (piece(task / across, height, m), piece(task % across, width, n));
-        // SAFETY: the tasks cover disjoint parts of `out`, which is borrowed until they all end.
-        unsafe { product.compute(rows, cols) }
+        // The tasks cover disjoint parts of `out`, which is borrowed until they all end.
+        let part = Part { product: &product, rows, cols };
+        #[cfg(target_arch = "x86_64")]
+        let Err(part) = large::compute(part) else { return };
+        general::compute(part);
     });
 }
 
@@ -94,52 +120,33 @@ struct Product<'a> {
     epilogue: Epilogue<'a>,
 }
 
-// SAFETY: `out` is written only through `compute`, whose callers keep threads apart.
+// SAFETY: `out` is written only through `Part`s, which do not overlap.
 unsafe impl Sync for Product<'_> {}
 
-impl Product<'_> {
-    /// # Safety
-    /// The ranges lie inside the output, and nothing else touches that part of it meanwhile.
-    unsafe fn compute(&self, rows: Range<usize>, cols: Range<usize>) {
-        let &Self { out, a, b, epilogue } = self;
-        // SAFETY: `Matrix::new` checked the operands, and the caller owns this part of `out`.
-        unsafe {
-            gemm::gemm(
-                rows.len(),
-                cols.len(),
-                a.cols,
-                out.add(rows.start * b.cols + cols.start),
-                1,
-                b.cols as isize,
-                false,
-                a.data.as_ptr().wrapping_add(rows.start * a.row_stride),
-                a.col_stride as isize,
-                a.row_stride as isize,
-                b.data.as_ptr().wrapping_add(cols.start * b.col_stride),
-                b.col_stride as isize,
-                b.row_stride as isize,
-                0.0,
-                1.0,
-                false,
-                false,
-                false,
-                gemm::Parallelism::None,
-            );
-        }
-        for row in rows {
-            let start = row * b.cols + cols.start;
-            // SAFETY: one row of the caller's part of `out`.
-            let out = unsafe { std::slice::from_raw_parts_mut(out.add(start), cols.len()) };
-            if let Some(bias) = epilogue.bias {
-                out.iter_mut().zip(&bias[cols.start..]).for_each(|(y, bias)| *y += bias);
-            }
-            if epilogue.relu {
-                out.iter_mut().for_each(|y| *y = if *y < 0.0 { 0.0 } else { *y });
-            }
-            if let Some(gate) = epilogue.gate {
-                let pairs = out.iter_mut().zip(&gate[start..]);
-                pairs.for_each(|(y, &gate)| *y = if gate > 0.0 { *y } else { 0.0 });
-            }
-        }
+/// A block inside the output, and the sole right to write it.
+struct Part<'a> {
+    product: &'a Product<'a>,
+    rows: Range<usize>,
+    cols: Range<usize>,
+}
+
+impl Part<'_> {
+    /// The rows of the block of `count` by `len` values at `corner`, each with its offset in the output.
+    #[inline(always)]
+    fn out(
+        &mut self,
+        (row, col): (usize, usize),
+        count: usize,
+        len: usize,
+    ) -> impl Iterator<Item = (&mut [f32], usize)> {
+        let within =
+            |range: &Range<usize>, start, len| range.start <= start && start + len <= range.end;
+        assert!(within(&self.rows, row, count) && within(&self.cols, col, len));
+        let (out, stride) = (self.product.out, self.product.b.cols);
+        (0..count).map(move |index| {
+            let start = (row + index) * stride + col;
+            // SAFETY: the rows do not overlap and lie in this part, which is borrowed while they are.
+            (unsafe { std::slice::from_raw_parts_mut(out.add(start), len) }, start)
+        })
     }
 }
