@@ -15,7 +15,7 @@ use crate::{Device, Error, Result, Runtime, Tree};
 /// assert_eq!(Mesh::all(&runtime).to_string(), "data=8");
 /// let grid = Mesh::new(&gradlo::devices()?, &[("rows", 2), ("cols", 4)])?;
 /// assert_eq!(grid.axis_size("cols"), Some(4));
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Mesh(Arc<Grid>);

@@ -18,7 +18,7 @@ use crate::{DType, Tensor, Tree};
 /// let (a, b) = (rng.normal([2, 3]), rng.normal([2, 3]));
 /// assert_ne!(a.to_vec::<f32>()?, b.to_vec::<f32>()?);
 /// assert_eq!(a.to_vec::<f32>()?, Rng::new(0).normal([2, 3]).to_vec::<f32>()?);
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[derive(Clone, Debug, Tree)]
 #[tree(crate = crate)]

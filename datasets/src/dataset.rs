@@ -18,7 +18,7 @@ use gradlo_core::{Result, Tree};
 ///
 /// let batches: Vec<Tensor> = Loader::new(Squares, 3).epoch(0).collect::<gradlo::Result<_>>()?;
 /// assert_eq!(batches[1].to_vec::<i32>()?, [9, 16]);
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[allow(clippy::len_without_is_empty)]
 pub trait Dataset: Send + Sync + 'static {

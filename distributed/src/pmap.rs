@@ -15,7 +15,7 @@ use gradlo_core::{Compiled, Error, ErrorKind, Mesh, Result};
 /// gradlo::init(Options::default().host_device_count(8))?;
 /// let squares = pmap(|x: Tensor| &x * &x).call(Tensor::arange(8))?;
 /// assert_eq!(squares.to_string(), "[0, 1, 4, 9, 16, 25, 36, 49]");
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
 pub fn pmap<'f, A, R>(function: impl Traceable<A, R> + 'f) -> Compiled<'f, A, R> {

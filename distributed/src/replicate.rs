@@ -24,7 +24,7 @@ use gradlo_core::{Compiled, Mesh, Result};
 /// let mut total = Tensor::from(0);
 /// let doubled = step.call(&mut total, Tensor::arange(16))?;
 /// assert_eq!((total.item::<i32>()?, doubled.shape()), (120, &[16][..]));
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
 pub fn replicate<'f, A, R>(mesh: &Mesh, function: impl Traceable<A, R> + 'f) -> Compiled<'f, A, R> {

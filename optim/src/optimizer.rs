@@ -17,7 +17,7 @@ use crate::rule::{Named, Transform, setting};
 /// let gradient = grad(&x, |x| x * x);
 /// optimizer.update(&mut x, gradient);
 /// assert_eq!(x.item::<f32>()?, 0.5);
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[derive(Clone, Debug, Tree)]
 #[tree(crate = gradlo_core)]

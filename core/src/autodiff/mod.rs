@@ -29,7 +29,7 @@ use crate::{Tensor, Tree};
 /// # use gradlo::prelude::*;
 /// let (value, gradient) = value_and_grad(&Tensor::new([1.0f32, 2.0]), |x| (x * x).sum());
 /// assert_eq!((value.item::<f32>()?, gradient.to_vec::<f32>()?), (5.0, vec![2.0, 4.0]));
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
 pub fn value_and_grad<B: Borrowed, L: Loss>(
@@ -48,7 +48,7 @@ pub fn value_and_grad<B: Borrowed, L: Loss>(
 /// # use gradlo::prelude::*;
 /// let slope = |x: &Tensor| grad(x, |x| x * x * x);
 /// assert_eq!(grad(&Tensor::from(2.0), slope).item::<f32>()?, 12.0);
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
 pub fn grad<B: Borrowed>(at: B, function: impl FnOnce(B::Lent<'_>) -> Tensor) -> B::Tree {
@@ -84,7 +84,7 @@ fn check_loss(loss: &Tensor) -> Result<(), String> {
 /// # use gradlo::prelude::*;
 /// let (value, slope) = jvp(&Tensor::from(3.0), &Tensor::from(1.0), |x| x * x);
 /// assert_eq!((value.item::<f32>()?, slope.item::<f32>()?), (9.0, 6.0));
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
 pub fn jvp<B: Borrowed, R: Tree>(
@@ -127,7 +127,7 @@ pub fn jvp<B: Borrowed, R: Tree>(
 /// # use gradlo::prelude::*;
 /// let (_, pullback) = vjp(&Tensor::new([1.0f32, 2.0]), |x| x * x);
 /// assert_eq!(pullback.call(&Tensor::new([1.0f32, 10.0])).to_vec::<f32>()?, [2.0, 40.0]);
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
 pub fn vjp<B: Borrowed, R: Tree>(

@@ -47,6 +47,7 @@ pub(crate) struct Lowering<'a> {
     sites: Vec<Site>,
     site_indices: FxHashMap<Site, usize>,
     site: usize,
+    has_ballast: bool,
 }
 
 impl Graph {
@@ -54,8 +55,15 @@ impl Graph {
     pub fn lower(mut self, target: &Target, aliases: &[Option<usize>]) -> Module {
         self.fuse();
         let (sites, site_indices) = Default::default();
-        let mut code =
-            Lowering { target, text: String::new(), values: 0, sites, site_indices, site: 0 };
+        let mut code = Lowering {
+            target,
+            text: String::new(),
+            values: 0,
+            sites,
+            site_indices,
+            site: 0,
+            has_ballast: false,
+        };
         let inputs: Vec<_> =
             self.inputs.iter().map(|&input| code.value(&self.types[input])).collect();
         let outputs = code.nodes(&self, &inputs.iter().collect::<Vec<_>>(), true);
@@ -188,6 +196,19 @@ impl Lowering<'_> {
             row_major(result),
         );
         self.emit("stablehlo.custom_call", inputs, attributes, result)
+    }
+
+    /// An operand for a long kernel to take and ignore, if the program has none yet.
+    ///
+    /// XLA runs a one-device program on the caller's thread if it counts under 1,000 operations in
+    /// it, and it counts none in a kernel. Making this operand keeps the call asynchronous.
+    pub fn ballast(&mut self) -> Option<Ssa> {
+        if self.target.mesh.size() > 1 || std::mem::replace(&mut self.has_ballast, true) {
+            return None;
+        }
+        let ty = Type::new(DType::F32, &[4096]);
+        let ramp = self.emit("stablehlo.iota", &[], format_args!("iota_dimension = 0 : i64"), &ty);
+        Some(self.plain("stablehlo.multiply", &[&ramp, &ramp], &ty))
     }
 
     fn write(

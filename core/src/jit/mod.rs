@@ -31,7 +31,7 @@ use signature::{Signature, Traceable};
 /// }
 /// assert_eq!(total.item::<f32>()?, 6.0);
 /// assert!(accumulate.stablehlo(&mut total, 0.0)?.contains("stablehlo.add"));
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
 pub fn jit<'f, A, R>(function: impl Traceable<A, R> + 'f) -> Compiled<'f, A, R> {

@@ -6,10 +6,11 @@ use crate::error::ensure;
 use crate::graph::{Input, Lowering, Primitive, Ssa, bind};
 use crate::shape::Type;
 
-operator!(Add::add, AddAssign::add_assign, Arithmetic::Add, i32, f32, f64);
-operator!(Sub::sub, SubAssign::sub_assign, Arithmetic::Subtract, i32, f32, f64);
-operator!(Mul::mul, MulAssign::mul_assign, Arithmetic::Multiply, i32, f32, f64);
-operator!(Div::div, DivAssign::div_assign, Arithmetic::Divide, i32, f32, f64);
+// With f32 on the left too, Rust could not tell the type of `(0.5 * x)` in time for a method call.
+operator!(Add::add, AddAssign::add_assign, Arithmetic::Add, i32, f64);
+operator!(Sub::sub, SubAssign::sub_assign, Arithmetic::Subtract, i32, f64);
+operator!(Mul::mul, MulAssign::mul_assign, Arithmetic::Multiply, i32, f64);
+operator!(Div::div, DivAssign::div_assign, Arithmetic::Divide, i32, f64);
 
 impl std::ops::Neg for &Tensor {
     type Output = Tensor;

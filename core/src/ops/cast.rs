@@ -11,7 +11,7 @@ impl Tensor {
     /// ```
     /// # use gradlo::prelude::*;
     /// assert_eq!(Tensor::new([1.9f32, -1.9]).cast(DType::I32).to_vec::<i32>()?, [1, -1]);
-    /// # gradlo::Result::Ok(())
+    /// # Ok::<(), gradlo::Error>(())
     /// ```
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Self {

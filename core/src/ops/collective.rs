@@ -19,7 +19,7 @@ use crate::{DType, Mesh, Tensor, Tree};
 /// let share = pmap(|x: Tensor| &x / x.psum());
 /// let shares = share.call(Tensor::new([1.0f32, 1.0, 2.0, 4.0]))?;
 /// assert_eq!(shares.to_vec::<f32>()?, [0.125, 0.125, 0.25, 0.5]);
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 pub trait Collectives: Tree + Sized {
     /// The sum over the mesh axes along which devices hold different values.
@@ -60,7 +60,7 @@ impl<T: Tree> Collectives for T {}
 /// # gradlo::init(Options::default().host_device_count(4))?;
 /// let shift = pmap(|x: Tensor| x + axis_index(Mesh::DATA));
 /// assert_eq!(shift.call(Tensor::full([3], 10))?.to_vec::<i32>()?, [10, 11, 12]);
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
 pub fn axis_index(axis: &str) -> Tensor {

@@ -35,7 +35,7 @@ impl Tensor {
     /// # use gradlo::prelude::*;
     /// let x = Tensor::new([-1.0f32, 2.0]);
     /// assert_eq!(x.less(0).select(-&x, 0.0).to_vec::<f32>()?, [1.0, 0.0]);
-    /// # gradlo::Result::Ok(())
+    /// # Ok::<(), gradlo::Error>(())
     /// ```
     #[track_caller]
     pub fn select(&self, on_true: impl Operand, on_false: impl Operand) -> Self {

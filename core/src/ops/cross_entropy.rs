@@ -23,7 +23,7 @@ use crate::{DType, KeepDims, Tensor};
 /// # use gradlo::prelude::*;
 /// let losses = cross_entropy(&Tensor::zeros([1, 4]), &Tensor::new([2]));
 /// assert!((losses.item::<f32>()? - 4f32.ln()).abs() < 1e-6);
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
 pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Tensor {

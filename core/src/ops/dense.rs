@@ -22,7 +22,7 @@ use crate::{DType, Tensor};
 /// let (x, weight) = (Tensor::new([[1.0f32, 2.0]]), Tensor::new([[3.0f32], [4.0]]));
 /// let y = gradlo::nn::dense(&x, &weight, Some(&Tensor::new([0.5f32])));
 /// assert_eq!(y.item::<f32>()?, 11.5);
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
 pub fn dense(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
@@ -56,6 +56,8 @@ pub(super) struct Dense {
 
 /// Products with fewer multiply-adds are left to XLA, which can fuse around them.
 const KERNEL_FROM: usize = 1 << 15;
+/// Products with this many are worth handing to another thread.
+const BACKGROUND_FROM: usize = 1 << 26;
 
 impl Dense {
     fn of(form: Form) -> Self {
@@ -115,8 +117,12 @@ impl Composite for Dense {
             ("gate", self.gate.into()),
             ("threads", threads),
         ];
-        let wins = result.dtype == DType::F32 && work >= KERNEL_FROM;
-        wins.then(|| vec![code.kernel(Self::NAME, inputs, &config, result)])
+        if result.dtype != DType::F32 || work < KERNEL_FROM {
+            return None;
+        }
+        let ballast = (work >= BACKGROUND_FROM).then(|| code.ballast()).flatten();
+        let inputs: Vec<_> = inputs.iter().copied().chain(&ballast).collect();
+        Some(vec![code.kernel(Self::NAME, &inputs, &config, result)])
     }
 
     fn fuse(&self, next: &dyn Op) -> Option<Arc<dyn Op>> {

@@ -14,7 +14,7 @@ impl Tensor {
     /// # use gradlo::prelude::*;
     /// let product = Tensor::new([[1, 2], [3, 4]]).matmul(&Tensor::new([1, 10]));
     /// assert_eq!(product.to_vec::<i32>()?, [21, 43]);
-    /// # gradlo::Result::Ok(())
+    /// # Ok::<(), gradlo::Error>(())
     /// ```
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Self {

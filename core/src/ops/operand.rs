@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use crate::dtype::{Number, Scalar, Sealed};
+use crate::dtype::{Scalar, Sealed};
 use crate::error::OrPanic;
 use crate::graph::{Fusion, Primitive, bind};
 use crate::mesh::AxisSet;
@@ -14,12 +14,13 @@ use crate::{DType, Param, Tensor};
 /// A tensor, a reference to one, or a Rust number, which takes the dtype of the other operand.
 ///
 /// A number must be a value of that dtype: `0.5` does not go with an integer tensor, nor `300`
-/// with a `u8` one.
+/// with a `u8` one. To the left of an operator, a number must be a literal, an `f64` or an `i32`.
 pub trait Operand: ToTensor {}
 
 impl<T: ToTensor> Operand for T {}
 
 pub trait ToTensor {
+    #[track_caller]
     fn to_tensor(&self, dtype: DType) -> Result<Cow<'_, Tensor>, String>;
 
     /// The dtype, if this has one of its own.
@@ -76,8 +77,7 @@ pub(crate) struct Fixed<T>(pub T);
 
 impl<T: Sealed> ToTensor for Fixed<T> {
     fn to_tensor(&self, dtype: DType) -> Result<Cow<'_, Tensor>, String> {
-        let number: Number = self.0.to_number();
-        Ok(Cow::Owned(super::constant(Scalar::new(number, dtype)?)))
+        Ok(Cow::Owned(super::constant(Scalar::new(self.0.to_number(), dtype)?)))
     }
 }
 
@@ -89,6 +89,7 @@ pub(super) fn binary(op: impl Primitive, a: &dyn ToTensor, b: &dyn ToTensor) -> 
 }
 
 /// Two tensors of one dtype. Two numbers become f32.
+#[track_caller]
 pub(super) fn pair<'a>(
     a: &'a dyn ToTensor,
     b: &'a dyn ToTensor,

@@ -20,7 +20,7 @@ impl Tensor {
     /// ```
     /// # use gradlo::prelude::*;
     /// assert_eq!(Tensor::new([[1, 2], [3, 4]]).sum_along(0).to_vec::<i32>()?, [4, 6]);
-    /// # gradlo::Result::Ok(())
+    /// # Ok::<(), gradlo::Error>(())
     /// ```
     #[track_caller]
     pub fn sum_along(&self, axes: impl Axes) -> Self {

@@ -11,7 +11,7 @@ impl Tensor {
     /// ```
     /// # use gradlo::prelude::*;
     /// assert_eq!(Tensor::new([-1.0f32, 2.0]).relu().to_vec::<f32>()?, [0.0, 2.0]);
-    /// # gradlo::Result::Ok(())
+    /// # Ok::<(), gradlo::Error>(())
     /// ```
     #[track_caller]
     pub fn relu(&self) -> Self {

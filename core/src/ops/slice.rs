@@ -14,7 +14,7 @@ impl Tensor {
     /// ```
     /// # use gradlo::prelude::*;
     /// assert_eq!(Tensor::arange(5).slice_along(0, 1..3).to_vec::<i32>()?, [1, 2]);
-    /// # gradlo::Result::Ok(())
+    /// # Ok::<(), gradlo::Error>(())
     /// ```
     #[track_caller]
     pub fn slice_along(&self, axis: isize, range: Range<usize>) -> Self {

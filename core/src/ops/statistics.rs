@@ -35,7 +35,7 @@ impl Tensor {
     /// # use gradlo::prelude::*;
     /// let losses = Tensor::new([1.0f32, 3.0, f32::NAN]);
     /// assert_eq!(losses.masked_mean(&Tensor::new([true, true, false])).item::<f32>()?, 2.0);
-    /// # gradlo::Result::Ok(())
+    /// # Ok::<(), gradlo::Error>(())
     /// ```
     #[track_caller]
     pub fn masked_mean(&self, mask: &Self) -> Self {
@@ -56,7 +56,7 @@ impl Tensor {
     /// ```
     /// # use gradlo::prelude::*;
     /// assert_eq!(Tensor::new([[1, 7, 7], [9, 2, 3]]).argmax(-1).to_vec::<i32>()?, [1, 0]);
-    /// # gradlo::Result::Ok(())
+    /// # Ok::<(), gradlo::Error>(())
     /// ```
     #[track_caller]
     pub fn argmax(&self, axis: isize) -> Self {

@@ -42,7 +42,7 @@ static FAILURE: Mutex<Option<Error>> = Mutex::new(None);
 /// let runtime = gradlo::init(Options::default().host_device_count(8))?;
 /// assert_eq!((runtime.platform(), runtime.devices().len()), ("cpu", 8));
 /// assert!(gradlo::init(Options::default().host_device_count(2)).is_err());
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 pub fn init(options: Options) -> Result<Runtime> {
     let _starting = lock(&FAILURE);

@@ -96,6 +96,10 @@ fn connect(settings: &Settings, cache: Option<&Path>) -> Result<(Client, PathBuf
         (Some(path), count) => match load(path, settings, count) {
             // Host devices mean the CPU. An accelerator's plugin refuses or ignores their option.
             Ok(client) if count.is_some() && client.platform() != "cpu" => {}
+            // Left to itself, a CPU plugin makes several devices.
+            Ok(client) if count.is_none() && client.platform() == "cpu" => {
+                return Ok((load(path, settings, Some(1)).map_err(Error::setup)?, path.clone()));
+            }
             Err(error) if count.is_some() && error.to_string().contains(COUNT_OPTION) => {}
             result => return Ok((result.map_err(Error::setup)?, path.clone())),
         },

@@ -84,7 +84,7 @@ impl Tensor {
     /// # use gradlo::prelude::*;
     /// let x = Tensor::from_fill([3], |values: &mut [f32]| values[1] = 1.0);
     /// assert_eq!(x.to_vec::<f32>()?, [0.0, 1.0, 0.0]);
-    /// # gradlo::Result::Ok(())
+    /// # Ok::<(), gradlo::Error>(())
     /// ```
     #[track_caller]
     pub fn from_fill<T: Element + Pod>(

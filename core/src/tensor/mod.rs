@@ -29,7 +29,7 @@ use crate::{DType, Error};
 /// let x = Tensor::new([[1.0f32, -2.0], [3.0, 4.0]]);
 /// let y = (x.matmul(&x) + 1.0).relu().sum();
 /// assert_eq!(y.item::<f32>()?, 27.0);
-/// # gradlo::Result::Ok(())
+/// # Ok::<(), gradlo::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Tensor(Arc<Inner>);

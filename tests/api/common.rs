@@ -1,0 +1,117 @@
+//! What the tests share: stored references, comparisons, and a small model.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, Location, catch_unwind};
+use std::sync::{LazyLock, Once};
+
+use gradlo::prelude::*;
+use serde_json::Value;
+
+/// Written by `references/generate.py`.
+pub static JAX: LazyLock<Value> =
+    LazyLock::new(|| serde_json::from_str(include_str!("../references/jax.json")).unwrap());
+
+pub fn numbers(list: &Value) -> Vec<f64> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+pub fn mesh(devices: usize) -> Mesh {
+    Mesh::new(&gradlo::devices().unwrap(), &[(Mesh::DATA, devices)]).unwrap()
+}
+
+/// The inputs that the references were made with.
+pub fn wave(shape: &[usize], phase: usize, dtype: DType) -> Tensor {
+    let values = (0..shape.iter().product())
+        .map(|at: usize| (1.7 * at as f64 + 0.9 * phase as f64 + 0.3).sin());
+    match dtype {
+        DType::F64 => Tensor::from_vec(values.collect(), shape),
+        _ => Tensor::from_vec(values.map(|value| value as f32).collect(), shape),
+    }
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    match tensor.dtype() {
+        DType::F32 => tensor.to_vec::<f32>().unwrap().into_iter().map(f64::from).collect(),
+        DType::I32 => tensor.to_vec::<i32>().unwrap().into_iter().map(f64::from).collect(),
+        _ => tensor.cast(DType::F64).to_vec().unwrap(),
+    }
+}
+
+/// The tolerance is relative to the largest expected value. NaN is close to nothing.
+#[track_caller]
+pub fn assert_close(found: &[f64], expected: &[f64], tolerance: f64, what: &str) {
+    assert_eq!(found.len(), expected.len(), "{what}: the sizes differ");
+    let allowed = tolerance * expected.iter().fold(1e-3, |largest, value| value.abs().max(largest));
+    for (at, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert!((found - expected).abs() <= allowed, "{what}: {found} at {at}, not {expected}");
+    }
+}
+
+#[track_caller]
+pub fn assert_trees_close<T: Tree>(found: &T, expected: &T, tolerance: f64, what: &str) {
+    let (found, expected) = (found.named_tensors(), expected.named_tensors());
+    assert_eq!(found.len(), expected.len());
+    for ((path, found), (_, expected)) in found.iter().zip(expected) {
+        assert_eq!(
+            (found.shape(), found.dtype()),
+            (expected.shape(), expected.dtype()),
+            "{what}, {path}"
+        );
+        assert_close(&values(found), &values(expected), tolerance, &format!("{what}, {path}"));
+    }
+}
+
+#[track_caller]
+pub fn assert_error<T>(result: gradlo::Result<T>, parts: &[&str]) {
+    let message = result.err().expect("there was no error").to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks some of {parts:?}");
+}
+
+/// Checks that `body` panics with `message` in its text, and blames the caller's file.
+#[track_caller]
+pub fn assert_panics<T>(message: &str, body: impl FnOnce() -> T) {
+    thread_local!(static BLAMED: Cell<Option<String>> = const { Cell::new(None) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let default = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            BLAMED.set(panic.location().map(|location| location.file().into()));
+            default(panic);
+        }));
+    });
+    let panic = catch_unwind(AssertUnwindSafe(body)).err().expect("there was no panic");
+    let text = panic
+        .downcast_ref::<String>()
+        .map_or_else(|| *panic.downcast_ref().unwrap(), String::as_str);
+    assert!(text.contains(message), "{text:?} lacks {message:?}");
+    assert_eq!(BLAMED.take().unwrap(), Location::caller().file(), "{text}");
+}
+
+#[derive(Clone, Tree)]
+pub struct Mlp {
+    pub hidden: Linear,
+    pub output: Linear,
+}
+
+impl Mlp {
+    pub fn new(inputs: usize, width: usize, classes: usize) -> Self {
+        let mut rng = Rng::new(1);
+        let mut layer = |m, n| Linear {
+            bias: Some(Param::new(wave(&[n], 2, DType::F32))),
+            ..Linear::new(&mut rng, m, n)
+        };
+        Self { hidden: layer(inputs, width), output: layer(width, classes) }
+    }
+
+    pub fn losses(&self, batch: &Batch) -> Tensor {
+        cross_entropy(
+            &self.output.forward(&self.hidden.forward(&batch.images).relu()),
+            &batch.labels,
+        )
+    }
+}
+
+pub fn batch(rows: usize, inputs: usize, classes: usize) -> Batch {
+    let labels = (0..rows).map(|row| (row * row % classes) as i32).collect();
+    Batch { images: Rng::new(2).normal([rows, inputs]), labels: Tensor::from_vec(labels, [rows]) }
+}

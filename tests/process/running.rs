@@ -1,0 +1,120 @@
+//! Dispatch, memory, and the end of the process.
+
+use std::time::{Duration, Instant};
+
+use gradlo::prelude::*;
+
+use crate::child::{Outcome, child};
+
+fn mesh_of_eight() -> gradlo::Result<Mesh> {
+    Ok(Mesh::all(&gradlo::init(Options::default().host_device_count(8))?))
+}
+
+/// About 400 GFLOP, all of it in kernels.
+fn long_work(x: Tensor) -> Tensor {
+    (0..200).fold(x.clone(), |y, _| y.matmul(&x))
+}
+
+/// The processor time of this thread alone, which no load on the machine can stretch.
+fn thread_time() -> Duration {
+    let stats = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap();
+    Duration::from_nanos(stats.split(' ').next().unwrap().parse().unwrap())
+}
+
+#[test]
+fn a_call_returns_before_its_work_is_done() {
+    let dispatch = child(|| {
+        let (work, x) = (jit(long_work), Tensor::zeros([1024, 1024]));
+        work.compile(&x)?;
+        let (start, before) = (Instant::now(), thread_time());
+        let result = work.call(&x)?;
+        let spent = thread_time() - before;
+        result.wait()?;
+        assert!(spent * 10 < start.elapsed(), "the caller did {spent:?} of {:?}", start.elapsed());
+        Ok(())
+    });
+    dispatch().succeeds();
+}
+
+#[test]
+fn the_process_may_end_while_work_is_running() {
+    let leave = child(|| {
+        let work = replicate(&mesh_of_eight()?, |x: Tensor| long_work(x.exp()).psum().tanh());
+        work.call(Tensor::zeros([8 * 256, 256])).map(drop)
+    });
+    (0..10).for_each(|_| _ = leave().succeeds());
+}
+
+#[test]
+fn running_out_of_memory_is_an_error_that_keeps_the_state() {
+    let greedy = child(|| {
+        let huge = |state: &mut Tensor| {
+            *state += 1;
+            state.broadcast_to([1 << 22, 1 << 22])
+        };
+        let mut state = Tensor::from(1) + 1;
+        for step in [replicate(&mesh_of_eight()?, huge), jit(huge)] {
+            let error = step.call(&mut state).and_then(|result| result.wait()).unwrap_err();
+            println!("{} {state}", error.to_string().to_lowercase().contains("out of memory"));
+        }
+        println!("{}", Tensor::zeros([1 << 22, 1 << 22]).wait().is_err());
+        Ok(())
+    });
+    assert_eq!(greedy().env("GRADLO_HOST_DEVICE_COUNT", "8").succeeds(), "true 2\ntrue 2\ntrue");
+}
+
+fn resident_mb() -> f64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let size =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
+    size.unwrap().parse::<f64>().unwrap() / 1024.0
+}
+
+/// Trains a 784, width, width/2, 10 perceptron on new batches for 10,000 steps. Prints the most memory
+/// in use in each half.
+fn train(width: usize) -> gradlo::Result<()> {
+    let (mesh, rng) = (mesh_of_eight()?, &mut Rng::new(0));
+    let mut model =
+        [(784, width), (width, width / 2), (width / 2, 10)].map(|(m, n)| Linear::new(rng, m, n));
+    let mut optimizer = Optimizer::new(&model, sgd(1e-4).momentum(0.9));
+    let step = replicate(
+        &mesh,
+        |model: &mut [Linear; 3], optimizer: &mut Optimizer<[Linear; 3]>, x: Tensor| {
+            let (loss, gradients) = value_and_grad(&*model, |model| {
+                cross_entropy(
+                    &model.iter().fold(x.clone(), |x, layer| layer.forward(&x.relu())),
+                    &Tensor::full([16], 3),
+                )
+                .mean()
+            });
+            optimizer.update(model, gradients.pmean());
+            loss.pmean()
+        },
+    );
+    for _half in 0..2 {
+        let mut peak = 0f64;
+        for _ in 0..5000 {
+            step.call(&mut model, &mut optimizer, Tensor::zeros([128, 784]))?.item::<f32>()?;
+            peak = peak.max(resident_mb());
+        }
+        println!("{peak:.1}");
+    }
+    Ok(())
+}
+
+fn assert_flat(peaks: &str, slack_mb: f64) {
+    let peaks: Vec<f64> = peaks.lines().map(|line| line.parse().unwrap()).collect();
+    println!("the most MB in use in each half: {peaks:?}");
+    assert!(peaks[1] < peaks[0] + slack_mb);
+}
+
+#[test]
+fn memory_stays_flat() {
+    assert_flat(&child(|| train(4))().succeeds(), 3.0);
+}
+
+#[test]
+#[ignore = "an endurance run of over a minute"]
+fn memory_stays_flat_at_full_size() {
+    assert_flat(&child(|| train(512))().succeeds(), 20.0);
+}
