@@ -1,6 +1,7 @@
 //! Times gradlo's workloads, alone or beside JAX and PyTorch.
 
 mod compare;
+mod loading;
 mod peers;
 mod report;
 mod workloads;
@@ -20,6 +21,8 @@ enum Command {
     },
     /// Set up the peers, run them in turn with gradlo, and print the ratios
     Compare(compare::Comparison),
+    /// Time an epoch of MNIST beside its bare steps
+    Loading(loading::Loading),
 }
 
 fn main() -> ExitCode {
@@ -35,5 +38,6 @@ fn run(command: Command) -> anyhow::Result<()> {
             Ok(())
         }
         Command::Compare(comparison) => comparison.run(),
+        Command::Loading(loading) => Ok(loading.run()?),
     }
 }

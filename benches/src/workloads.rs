@@ -52,26 +52,32 @@ impl Workload {
 }
 
 #[derive(Tree)]
-struct State {
+pub struct State {
     layers: [Linear; 3],
     optimizer: Optimizer<[Linear; 3]>,
 }
 
-fn train_step(state: &mut State, (x, labels): (Tensor, Tensor)) -> Tensor {
+impl State {
+    pub fn new(rng: &mut Rng, width: usize) -> Self {
+        let layers = [(784, width), (width, width / 2), (width / 2, 10)]
+            .map(|(m, n)| Linear::new(rng, m, n));
+        Self { optimizer: Optimizer::new(&layers, sgd(1e-4).momentum(0.9)), layers }
+    }
+}
+
+pub fn train_step(state: &mut State, batch: Batch) -> Tensor {
     let (loss, grads) = value_and_grad(&state.layers, |[first, second, last]| {
-        cross_entropy(&last.forward(&second.forward(&first.forward(&x).relu()).relu()), &labels)
-            .mean()
+        let x = first.forward(&batch.images.reshape([-1, 784])).relu();
+        cross_entropy(&last.forward(&second.forward(&x).relu()), &batch.labels).mean()
     });
     state.optimizer.update(&mut state.layers, grads.pmean());
     loss.pmean()
 }
 
 fn mlp(mesh: &Mesh, rng: &mut Rng, batch: usize, width: usize) -> gradlo::Result<Step> {
-    let layers =
-        [(784, width), (width, width / 2), (width / 2, 10)].map(|(m, n)| Linear::new(rng, m, n));
-    let mut state = State { optimizer: Optimizer::new(&layers, sgd(1e-4).momentum(0.9)), layers };
-    let batch =
-        mesh.shard(&(rng.uniform([batch, 784]), (rng.uniform([batch]) * 10).cast(DType::I32)))?;
+    let mut state = State::new(rng, width);
+    let labels = (rng.uniform([batch]) * 10).cast(DType::I32);
+    let batch = mesh.shard(&Batch { images: rng.uniform([batch, 784]), labels })?;
     batch.wait()?;
     let step = replicate(mesh, train_step);
     Ok(Box::new(move || step.call(&mut state, batch.clone())?.wait().and_then(|()| state.wait())))

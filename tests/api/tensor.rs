@@ -108,3 +108,15 @@ fn products_ask_for_full_precision() {
         [fine; 1 << 16]
     );
 }
+
+#[test]
+fn recycled_memory_is_zeroed_and_not_taken_from_a_running_program() {
+    let filled = |value| {
+        Tensor::from_fill([700_001], |values: &mut [i32]| {
+            assert!(values.iter().all(|&value| value == 0));
+            values.fill(value);
+        })
+    };
+    let sums = Vec::from_iter((1..20).map(|value| (value, filled(value).sum())));
+    sums.iter().for_each(|(value, sum)| assert_eq!(sum.item::<i32>().unwrap(), value * 700_001));
+}

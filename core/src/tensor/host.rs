@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use gradlo_pjrt::HostMemory;
-use memmap2::MmapMut;
 
+use super::pages::Pages;
 use crate::shape::Type;
 use crate::{Error, Result};
 
-/// Tensors of this size get pages of their own, which are aligned as XLA likes.
-const MAP_FROM: usize = 1 << 21;
+/// Tensors of this size get pages of their own.
+const PAGES_FROM: usize = 1 << 21;
 
 /// The row-major values of a tensor.
 #[derive(Clone)]
@@ -40,16 +40,13 @@ impl Host {
     /// Zeroed memory for a tensor, as `write` leaves it.
     pub fn written(ty: &Type, write: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
         let len = ty.bytes();
-        if len < MAP_FROM {
+        if len < PAGES_FROM {
             let mut words = vec![0u64; len.div_ceil(8)];
             write(&mut bytemuck::cast_slice_mut(&mut words)[..len])?;
             return Ok(Self { len, ..Self::new(words) });
         }
-        let mut pages = MmapMut::map_anon(len).map_err(|_| no_room(ty))?;
-        // Large pages spare most page faults. They are only a wish.
-        #[cfg(target_os = "linux")]
-        let _ = pages.advise(memmap2::Advice::HugePage);
-        write(&mut pages)?;
+        let mut pages = Pages::zeroed(len).map_err(|_| no_room(ty))?;
+        write(pages.bytes_mut())?;
         Ok(Self { memory: Arc::new(pages), len, is_literal: false })
     }
 

@@ -2,6 +2,7 @@
 
 mod create;
 mod host;
+mod pages;
 mod place;
 mod print;
 mod read;
