@@ -18,13 +18,14 @@ pub enum Workload {
 
 #[derive(Clone, clap::Args)]
 pub struct Sizes {
-    /// The batch on all devices together [default: 128]; elements for eager [16] and for each device of psum [8]
+    /// The batch on all devices together (128), or the elements of eager (16) and of each device
+    /// in psum (8)
     #[arg(long)]
     pub batch: Option<NonZeroUsize>,
-    /// The width of the model [default: 512]
+    /// The width of the model (512)
     #[arg(long)]
     pub width: Option<NonZeroUsize>,
-    /// The length of a sequence, for workloads that have one [default: 256]
+    /// The length of a sequence, for workloads that have one (256)
     #[arg(long)]
     pub seq: Option<NonZeroUsize>,
     /// Virtual CPU devices

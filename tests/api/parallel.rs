@@ -136,3 +136,17 @@ fn a_mesh_is_checked() {
     let inner = replicate(&mesh(2), |x: Tensor| x);
     jit(|x: Tensor| assert_error(inner.call(x), &["outermost"])).call(Tensor::ones([2])).unwrap();
 }
+
+#[test]
+fn a_long_queue_of_steps_and_eager_operations_drains() {
+    let step = replicate(&mesh(8), |weight: &mut Tensor, x: Tensor| {
+        *weight += 1;
+        x.matmul(weight).mean().pmean()
+    });
+    let (mut weight, x) = (Tensor::zeros([256, 256]), Tensor::full([256, 256], 1f32 / 256.0));
+    let mut total = Tensor::from(0.0);
+    for _ in 0..300 {
+        total += step.call(&mut weight, &x).unwrap() + weight.max();
+    }
+    assert_eq!(values(&total), [300.0 * 301.0]);
+}

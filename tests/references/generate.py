@@ -118,5 +118,7 @@ if __name__ == "__main__":
         "sgd": descent(optax.sgd(0.05)),
         "sgd momentum": descent(optax.sgd(0.05, 0.9)),
     }
-    lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
+    lines = ",\n".join(
+        f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items()
+    )
     Path(__file__).with_name("jax.json").write_text(f"{{\n{lines}\n}}\n")

@@ -53,7 +53,7 @@ impl Path {
     pub fn push(
         self,
         tangents: Vec<Option<Tensor>>,
-        rule: fn(&Step, &[Option<Tensor>]) -> Vec<Option<Tensor>>,
+        rule: impl Fn(&Step, &[Option<Tensor>]) -> Vec<Option<Tensor>>,
     ) -> Vec<Option<Tensor>> {
         let given = self
             .sources

@@ -1,9 +1,10 @@
 //! A compiled graph that takes and returns tensors.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
-use gradlo_pjrt::Executable;
+use gradlo_pjrt::{Event, Executable};
 use smallvec::SmallVec;
 
 use super::shards::run_failed;
@@ -30,14 +31,16 @@ pub(crate) struct Program {
     memory_checked: AtomicBool,
 }
 
-/// Runs on several devices must reach all of them in the same order.
-static DISPATCH: Mutex<()> = Mutex::new(());
+/// Runs on several devices must reach all of them in the same order, so they start under this lock.
+///
+/// It holds the ends of the latest such runs on the CPU. Newer plugins deadlock when many queue up.
+static DISPATCH: Mutex<VecDeque<Event>> = Mutex::new(VecDeque::new());
+const MAX_IN_FLIGHT: usize = 2;
 
 impl Program {
     pub fn new(module: &Module, interface: Interface) -> Result<Self> {
         let executable = Runtime::get()?.compile(module, &interface.mesh)?;
-        let memory_checked = AtomicBool::new(interface.mesh.devices()[0].platform() != "cpu");
-        Ok(Self { executable, interface, memory_checked })
+        Ok(Self { executable, interface, memory_checked: AtomicBool::new(false) })
     }
 
     pub fn on_default_device(graph: Graph) -> Result<Arc<Self>> {
@@ -70,11 +73,13 @@ impl Program {
         }
 
         let devices = mesh.size();
-        let _turn =
-            (devices > 1).then(|| self.check_memory().map(|()| lock(&DISPATCH))).transpose()?;
+        let mut turn = (devices > 1).then(|| self.wait_for_turn()).transpose()?;
         let arguments = (0..devices)
             .flat_map(|device| shards.iter().map(move |shards| &shards.buffers[device]));
         let results = self.executable.execute(arguments, &keep).map_err(run_failed)?;
+        if let Some(in_flight) = turn.as_mut().filter(|_| self.is_on_cpu()) {
+            in_flight.extend(results.last().and_then(|result| result.ready().ok()));
+        }
         let mut results: SmallVec<[_; 4]> = results.into_iter().map(Some).collect();
         let tensor = |(at, (sharding, ty)): (usize, &(Sharding, Type))| {
             let take = |device: usize| {
@@ -87,10 +92,23 @@ impl Program {
         Ok(outputs.iter().enumerate().map(tensor).collect())
     }
 
+    fn is_on_cpu(&self) -> bool {
+        self.interface.mesh.devices()[0].platform() == "cpu"
+    }
+
+    fn wait_for_turn(&self) -> Result<MutexGuard<'static, VecDeque<Event>>> {
+        let mut in_flight = lock(&DISPATCH);
+        if in_flight.len() == MAX_IN_FLIGHT {
+            // Its failure is for those who read its results.
+            let _ = in_flight.pop_front().map(Event::wait);
+        }
+        self.check_memory().map(|()| in_flight)
+    }
+
     /// CPU devices share one memory. If only some replicas got theirs, the others would wait for
     /// them in a collective, so the first run asks for all of it at once.
     fn check_memory(&self) -> Result<()> {
-        if self.memory_checked.load(Ordering::Relaxed) {
+        if self.memory_checked.load(Ordering::Relaxed) || !self.is_on_cpu() {
             return Ok(());
         }
         let (each, devices) =
