@@ -51,3 +51,8 @@ pub mod prelude {
         grad, jit, jvp, pmap, replicate, value_and_grad, vjp,
     };
 }
+
+/// Runs the examples in the manual.
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"))]
+struct Manual;
