@@ -39,7 +39,8 @@ impl Peer {
         Command::new(self.file(".venv/", "/bin/python"))
     }
 
-    /// The peer's script. It may cache its bytecode, as it would for its users, or it starts slowly.
+    /// The peer's script. It may cache its bytecode, as it would for its users, or it starts
+    /// slowly.
     pub fn command(self) -> Command {
         let mut command = self.python();
         command.arg("-u").arg(self.file("", "_peer.py")).env_remove("PYTHONDONTWRITEBYTECODE");

@@ -19,7 +19,7 @@ impl Report {
     pub fn measure(mut step: Step, seconds: f64) -> anyhow::Result<Self> {
         let mut timed_ms = || {
             let start = Instant::now();
-            step().map(|()| (start.elapsed().as_secs_f64() * 1e7).round() / 1e4)
+            step().map(|()| start.elapsed().as_secs_f64() * 1e3)
         };
         let first_ms = timed_ms()?;
         let (start, mut samples) = (Instant::now(), Vec::new());
@@ -27,12 +27,9 @@ impl Report {
             samples.push(timed_ms()?);
         }
         let peer = concat!("gradlo ", env!("CARGO_PKG_VERSION")).into();
-        Ok(Self {
-            peer,
-            first_ms,
-            median_ms: median(samples).unwrap_or(first_ms),
-            peak_rss_mb: peak_rss_mb()?,
-        })
+        let [first_ms, median_ms] =
+            [first_ms, median(samples).unwrap_or(first_ms)].map(|ms| (ms * 1e4).round() / 1e4);
+        Ok(Self { peer, first_ms, median_ms, peak_rss_mb: peak_rss_mb()? })
     }
 }
 

@@ -60,7 +60,8 @@ macro_rules! conversions {
     };
     (Float, $type:ty) => {
         conversions!(Float, $type, bits => bits,
-            Number::Float(value) => Some(value as $type), Number::Int(value) => Some(value as $type));
+            Number::Float(value) => Some(value as $type),
+            Number::Int(value) => Some(value as $type));
     };
     ($kind:ident, $bits_type:ty, $bits:ident => $value:expr, $($number:pat => $from:expr),+) => {
         type Bits = $bits_type;

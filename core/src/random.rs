@@ -10,7 +10,8 @@ use crate::{DType, Tensor, Tree};
 /// A source of random tensors. It is a tree: keep it in the state that a step takes as `&mut`.
 ///
 /// Each draw is JAX's `key, subkey = split(key)`, and then its draw from `subkey`. Inside
-/// `replicate` or `pmap` each device draws other numbers, while the stored key stays the same on all.
+/// `replicate` or `pmap` each device draws other numbers, while the stored key stays the same on
+/// all.
 ///
 /// ```
 /// # use gradlo::prelude::*;

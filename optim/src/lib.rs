@@ -1,4 +1,5 @@
-//! Optimizers. A [`Rule`] says how gradients become steps, and an [`Optimizer`] applies it to a model.
+//! Optimizers. A [`Rule`] says how gradients become steps, and an [`Optimizer`] applies it to a
+//! model.
 
 mod momentum;
 mod optimizer;

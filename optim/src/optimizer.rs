@@ -85,7 +85,8 @@ impl<M: Tree> Optimizer<M> {
             let [expected, found] = [&self.params, &found]
                 .map(|all| all.get(at).map_or("nothing more", String::as_str));
             panic!(
-                "Optimizer::update: expected {expected} in the {what}, but found {found}: make a new optimizer"
+                "Optimizer::update: expected {expected} in the {what}, but found {found}: make a \
+                 new optimizer"
             );
         }
     }

@@ -61,7 +61,11 @@ fn size() -> impl Strategy<Value = usize> {
 }
 
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::with_cases(12) })]
+    #![proptest_config(Config {
+        rng_seed: RngSeed::Fixed(0),
+        failure_persistence: None,
+        ..Config::with_cases(12)
+    })]
 
     #[test]
     fn at_any_size(rows in size(), inputs in size(), width in size(), outputs in size()) {

@@ -22,7 +22,8 @@ macro_rules! table {
         fn the_table_covers_the_references() {
             let mut names = [$(stringify!($name)),*];
             names.sort_unstable();
-            assert_eq!(Vec::from_iter(JAX.as_object().unwrap().keys().filter_map(|key| key.strip_prefix("op "))), names);
+            let keys = JAX.as_object().unwrap().keys();
+            assert_eq!(Vec::from_iter(keys.filter_map(|key| key.strip_prefix("op "))), names);
         }
     };
 }
@@ -40,7 +41,8 @@ table! {
     tanh: |x| x.tanh();
     relu: |x| x.relu() * x;
     select: |a, b| a.greater(b).select(a * a, b);
-    compare: |a, b| a * ((a.less(b) & a.greater_equal(-0.5)) | (a.less_equal(0) ^ b.not_equal(b)) | a.equal(b)).cast(a.dtype());
+    compare: |a, b| a * ((a.less(b) & a.greater_equal(-0.5))
+        | (a.less_equal(0) ^ b.not_equal(b)) | a.equal(b)).cast(a.dtype());
     cast: |x| (x * 3.3).cast(DType::I32).cast(x.dtype()) * x;
     reshape: |x| x.reshape([-1, 4]);
     transpose: |x| x.transpose([2, 0, 1]);

@@ -9,9 +9,9 @@ fn every_dtype_goes_to_the_device_and_back() {
     macro_rules! round_trips {
         ($($type:ty),*) => {$(
             let ends = [<$type>::MIN, <$type>::MAX];
-            let largest = jit(|x: Tensor| (x.max(), x.slice_along(0, 0..1).max(), Tensor::new(<$type>::MAX)));
-            let (high, low, constant) = largest.call(Tensor::new(ends)).unwrap();
-            assert_eq!([low, high, constant].map(|x| x.item::<$type>().unwrap()), [ends[0], ends[1], ends[1]]);
+            let largest = |x: Tensor| [x.slice_along(0, 0..1).max(), x.max(), Tensor::new(ends[1])];
+            let found = jit(largest).call(Tensor::new(ends)).unwrap();
+            assert_eq!(found.map(|x| x.item::<$type>().unwrap()), [ends[0], ends[1], ends[1]]);
         )*};
     }
     round_trips!(i8, i16, i32, i64, u8, u16, u32, u64, f32, f64);

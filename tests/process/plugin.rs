@@ -24,7 +24,8 @@ fn library(folder: &Path, source: &str) -> PathBuf {
 fn api_of_version(major: u32, minor: u32) -> String {
     format!(
         "static API: [u32; 10] = [40, 0, 0, 0, 24, 0, 0, 0, {major}, {minor}];
-         #[no_mangle] extern \"C\" fn GetPjrtApi() -> *const u32 {{ Box::leak(Box::new(API)).as_ptr() }}"
+         #[no_mangle] extern \"C\" fn GetPjrtApi() -> *const u32 {{ \
+         Box::leak(Box::new(API)).as_ptr() }}"
     )
 }
 
@@ -76,8 +77,9 @@ fn processes_install_once_together_and_mend_a_damaged_plugin() {
     let (count, folder) = (child(count_devices), tempfile::tempdir().unwrap());
     // This pip copies the real plugin to the folder after `--target`.
     let pip = folder.path().join("pip3");
-    let script = "#!/bin/sh\nPATH=/usr/bin:/bin\n[ \"$1\" = install ] || exit 0\nwhile [ \"$1\" != --target ]; do shift; done\n\
-                  mkdir -p \"$2/xla_plugins/xla_cpu_pjrt\" && cp \"$REAL\" \"$2/xla_plugins/xla_cpu_pjrt\"\n";
+    let script = "#!/bin/sh\nPATH=/usr/bin:/bin\n[ \"$1\" = install ] || exit 0\nwhile [ \"$1\" \
+                  != --target ]; do shift; done\nmkdir -p \"$2/xla_plugins/xla_cpu_pjrt\" && cp \
+                  \"$REAL\" \"$2/xla_plugins/xla_cpu_pjrt\"\n";
     fs::write(&pip, script).unwrap();
     fs::set_permissions(&pip, fs::Permissions::from_mode(0o755)).unwrap();
     let start = || {

@@ -70,8 +70,8 @@ fn resident_mb() -> f64 {
     size.unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
-/// Trains a 784, width, width/2, 10 perceptron on new batches for 10,000 steps. Prints the most memory
-/// in use in each half.
+/// Trains a 784, width, width/2, 10 perceptron on new batches for 10,000 steps. Prints the most
+/// memory in use in each half.
 fn train(width: usize) -> gradlo::Result<()> {
     let (mesh, rng) = (mesh_of_eight()?, &mut Rng::new(0));
     let mut model =
@@ -117,4 +117,27 @@ fn memory_stays_flat() {
 #[ignore = "an endurance run of over a minute"]
 fn memory_stays_flat_at_full_size() {
     assert_flat(&child(|| train(512))().succeeds(), 20.0);
+}
+
+#[test]
+#[ignore = "an endurance run of over a minute"]
+fn a_replica_may_keep_the_others_waiting_for_a_minute() {
+    let late = child(|| {
+        let total = replicate(&mesh_of_eight()?, |x: Tensor| x.psum());
+        let (work, x, ones) = (jit(long_work), Tensor::zeros([2048, 2048]), Tensor::ones([8]));
+        total.compile(&ones)?;
+        work.compile(&x)?;
+        let start = Instant::now();
+        work.call(&x)?.wait()?;
+        // The first device is busy for that long, and the others wait for it in the collective.
+        let runs = 60 / start.elapsed().as_secs().max(1) + 1;
+        let start = Instant::now();
+        let _busy = (0..runs).try_fold(x, |x, _| work.call(x))?;
+        println!("{} {}", total.call(&ones)?, start.elapsed().as_secs() > 45);
+        Ok(())
+    });
+    assert_eq!(late().succeeds(), "[8.0] true");
+    let mut impatient = late();
+    impatient.env("XLA_FLAGS", "--xla_cpu_collective_call_terminate_timeout_seconds=5");
+    assert!(!impatient.output().unwrap().status.success(), "the replicas have not had to wait");
 }

@@ -74,7 +74,8 @@ impl Job {
             Some(self.claimed.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < self.count)
         };
         for index in std::iter::from_fn(claim) {
-            // SAFETY: `for_each` keeps the task borrowed until every index has ended, and this one has not.
+            // SAFETY: `for_each` keeps the task borrowed until every index has ended, and this one
+            // has not.
             let outcome = catch_unwind(AssertUnwindSafe(|| unsafe { (*self.task)(index) }));
             if let (Err(panic), Ok(mut slot)) = (outcome, self.panic.lock()) {
                 *slot = Some(panic);

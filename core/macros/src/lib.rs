@@ -10,8 +10,8 @@ use syn::{Data, DeriveInput, Fields, Member, Path, parse_macro_input, parse_quot
 
 /// Implements `Tree` for a struct or an enum whose fields are trees.
 ///
-/// - `#[tree(static)]` on a field treats it as a setting, which needs only `Clone`, `PartialEq`
-///   and `Debug`. It must hold no tensors.
+/// - `#[tree(static)]` on a field treats it as a setting, which needs only `Clone`, `PartialEq` and
+///   `Debug`. It must hold no tensors.
 /// - `#[tree(crate = path)]` on the type names the gradlo crate, if that is not `gradlo`.
 #[proc_macro_derive(Tree, attributes(tree))]
 pub fn derive_tree(input: proc_macro::TokenStream) -> proc_macro::TokenStream {

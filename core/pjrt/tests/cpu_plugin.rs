@@ -85,8 +85,8 @@ fn a_donated_buffer_is_an_error_and_a_kept_one_is_whole() {
 fn a_handler_runs_and_its_panic_is_an_error() {
     let run = |factor: i64| {
         let body = format!(
-            "stablehlo.custom_call @scale(%x, %x) \
-             {{api_version = 4 : i32, backend_config = {{factor = {factor} : i64}}}}"
+            "stablehlo.custom_call @scale(%x, %x) {{api_version = 4 : i32, backend_config = \
+             {{factor = {factor} : i64}}}}"
         );
         download(&compile("", &body, &[0])?.execute([&upload([1.0, 2.0], 0)], &[])?[0])
     };

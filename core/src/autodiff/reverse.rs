@@ -47,7 +47,8 @@ impl Linear {
         let Traced { graph, captures } = &self.traced;
         let (sources, captured) = graph.inputs.split_at(graph.inputs.len() - captures.len());
 
-        // What no tangent reaches is not transposed but computed, such as the cosine in a sine's rule.
+        // What no tangent reaches is not transposed but computed, such as the cosine in a sine's
+        // rule.
         let mut known: Vec<Option<Tensor>> = vec![None; graph.types.len()];
         captured
             .iter()

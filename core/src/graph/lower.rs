@@ -76,8 +76,8 @@ impl Graph {
         let (values, types) =
             (list(outputs.iter()), list(outputs.iter().map(|output| mlir(&output.ty))));
         let mut text = format!(
-            "module @gradlo attributes {{mhlo.num_partitions = 1 : i32, mhlo.num_replicas = {} : i32}} {{\n  \
-             func.func public @main({parameters}) -> ({types}) {{\n{}    \
+            "module @gradlo attributes {{mhlo.num_partitions = 1 : i32, mhlo.num_replicas = {} : \
+             i32}} {{\n  func.func public @main({parameters}) -> ({types}) {{\n{}    \
              \"func.return\"({values}) : ({types}) -> ()\n  }}\n}}\n",
             target.mesh.size(),
             code.text,
@@ -151,9 +151,9 @@ impl Lowering<'_> {
         let scalar = result.with_shape(&[]);
         let ([a, b, c], ty) = ([(); 3].map(|()| self.value(&scalar)), mlir(&scalar));
         let details = format_args!(
-            " ({{\n    ^bb0({a}: {ty}, {b}: {ty}):\n      \
-             {c} = \"{combiner}\"({a}, {b}) : ({ty}, {ty}) -> {ty}\n      \
-             \"stablehlo.return\"({c}) : ({ty}) -> ()\n    }}) {{{attributes}}}"
+            " ({{\n    ^bb0({a}: {ty}, {b}: {ty}):\n      {c} = \"{combiner}\"({a}, {b}) : ({ty}, \
+             {ty}) -> {ty}\n      \"stablehlo.return\"({c}) : ({ty}) -> ()\n    }}) \
+             {{{attributes}}}"
         );
         self.write(name, inputs, details, result)
     }

@@ -83,7 +83,8 @@ impl<'f> Function<'f> {
     fn inline(&self, arguments: &mut [Argument]) -> Result<Box<dyn AnyTree>> {
         if self.layout.is_some() {
             return Err(Error::usage(
-                "it must be the outermost transformation. Move grad or jit inside the function that it runs",
+                "it must be the outermost transformation. Move grad or jit inside the function \
+                 that it runs",
             ));
         }
         let mut tensors =
@@ -152,8 +153,8 @@ impl<'f> Function<'f> {
         *count += 1;
         if let Some(last) = last.as_ref().filter(|_| *count == WARN_AT) {
             eprintln!(
-                "gradlo: the {} at {} has been traced {WARN_AT} times, last because {}. Keep shapes fixed, and \
-                 pass what changes as a tensor argument",
+                "gradlo: the {} at {} has been traced {WARN_AT} times, last because {}. Keep \
+                 shapes fixed, and pass what changes as a tensor argument",
                 self.name(),
                 self.site,
                 last.change_to(&outline)

@@ -13,7 +13,8 @@ use function::Function;
 use layout::Layout;
 use signature::{Signature, Traceable};
 
-/// Compiles a function of up to five trees, each taken as `T`, `&T` or `&mut T`, that returns a tree.
+/// Compiles a function of up to five trees, each taken as `T`, `&T` or `&mut T`, that returns a
+/// tree.
 ///
 /// The function runs only to be traced: once for each new combination of shapes, dtypes and
 /// structure of its arguments. Tensors that it captures are hidden arguments; anything else that it
@@ -58,7 +59,8 @@ pub type Jit<'f, F> = Compiled<'f, <F as Signature>::Arguments, <F as Signature>
 ///   transformation, a `jit` function simply becomes part of that.
 /// - `compile(…) -> Result<()>` prepares for such a call and runs nothing, so
 ///   [placeholders](crate::Tensor::placeholder) will do.
-/// - `stablehlo(…) -> Result<String>` gives the program's text, with the source line of each operation.
+/// - `stablehlo(…) -> Result<String>` gives the program's text, with the source line of each
+///   operation.
 pub struct Compiled<'f, A, R> {
     function: Function<'f>,
     signature: PhantomData<fn(A) -> R>,

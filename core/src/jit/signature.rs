@@ -23,8 +23,10 @@ pub struct Mutable<T>(PhantomData<T>);
 /// A function that can be compiled. `A` is a tuple of markers for its arguments.
 #[diagnostic::on_unimplemented(
     message = "gradlo cannot compile this function",
-    note = "it must be `Fn + Send + Sync`, take at most five trees, each as `T`, `&T` or `&mut T`, and return a tree",
-    note = "a closure must state the types of its arguments, and a type of your own needs `#[derive(Tree)]`"
+    note = "it must be `Fn + Send + Sync`, take at most five trees, each as `T`, `&T` or `&mut \
+            T`, and return a tree",
+    note = "a closure must state the types of its arguments, and a type of your own needs \
+            `#[derive(Tree)]`"
 )]
 pub trait Traceable<A, R>: Send + Sync {
     #[doc(hidden)]

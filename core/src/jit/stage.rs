@@ -170,14 +170,16 @@ impl Stager<'_> {
         let part = match split {
             Split::Whole if !tensor.ty().varying.is_empty() => {
                 return Err(Error::usage(format!(
-                    "{} differs between devices, and has no batch axis to be joined along. Return its pmean or psum",
+                    "{} differs between devices, and has no batch axis to be joined along. Return \
+                     its pmean or psum",
                     name()
                 )));
             }
             Split::Rows if !same.is_empty() => {
                 let axes = self.mesh.names(same);
                 return Err(Error::usage(format!(
-                    "{} is the same along {axes:?} and differs along the other axes. Reduce it over those too",
+                    "{} is the same along {axes:?} and differs along the other axes. Reduce it \
+                     over those too",
                     name()
                 )));
             }
@@ -191,8 +193,9 @@ impl Stager<'_> {
         match &self.mesh.names(tensor.ty().varying)[..] {
             [] => Ok(()),
             axes => Err(Error::usage(format!(
-                "the state {} is given a value that differs between devices along {axes:?}, but all of them \
-                 must hold the same state. Take the pmean of what it is made from, such as the gradients",
+                "the state {} is given a value that differs between devices along {axes:?}, but \
+                 all of them must hold the same state. Take the pmean of what it is made from, \
+                 such as the gradients",
                 describe(path, tensor)
             ))),
         }

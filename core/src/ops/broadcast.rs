@@ -42,7 +42,8 @@ impl Primitive for Broadcast {
         let fits = |(&size, &axis): (&usize, &usize)| size == 1 || size == shape[axis];
         ensure!(
             ty.rank() == self.axes.len() && ty.shape.iter().zip(&self.axes).all(fits),
-            "cannot broadcast {ty} to {shape:?}: counted from the last axis, its sizes must be equal or 1"
+            "cannot broadcast {ty} to {shape:?}: counted from the last axis, its sizes must be \
+             equal or 1"
         );
         Ok(ty.with_shape(shape))
     }

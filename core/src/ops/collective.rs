@@ -116,8 +116,8 @@ fn check_summable(
     let asked = axis.unwrap_or(mesh.all_axes());
     ensure!(
         !(asked & x.ty().varying).is_empty() || graph::is_constant(x),
-        "{} is already the same on all devices along {:?}, so the sum would only multiply it by {}. \
-         Remove the psum, or use pmean, which leaves such values alone",
+        "{} is already the same on all devices along {:?}, so the sum would only multiply it by \
+         {}. Remove the psum, or use pmean, which leaves such values alone",
         crate::tree::describe(path, x),
         mesh.names(asked),
         mesh.count(asked),

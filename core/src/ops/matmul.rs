@@ -113,8 +113,8 @@ impl Primitive for Dot {
         let attributes = format_args!(
             "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = {batch:?}, \
              rhs_batching_dimensions = {batch:?}, lhs_contracting_dimensions = [{}], \
-             rhs_contracting_dimensions = [{}]>, \
-             precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]",
+             rhs_contracting_dimensions = [{}]>, precision_config = [#stablehlo<precision \
+             HIGHEST>, #stablehlo<precision HIGHEST>]",
             batch.len() + left,
             batch.len() + right,
         );

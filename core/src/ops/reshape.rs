@@ -27,7 +27,8 @@ macro_rules! sizes {
         })*
     };
 }
-sizes!(usize, isize, i32, i64; (), (A 0, B 1), (A 0, B 1, C 2), (A 0, B 1, C 2, D 3), (A 0, B 1, C 2, D 3, E 4));
+sizes!(usize, isize, i32, i64; (), (A 0, B 1), (A 0, B 1, C 2), (A 0, B 1, C 2, D 3),
+    (A 0, B 1, C 2, D 3, E 4));
 
 impl<S: Sizes> Sizes for &[S] {
     fn sizes(&self) -> Vec<i128> {

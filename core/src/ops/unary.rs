@@ -15,7 +15,8 @@ macro_rules! functions {
             $(#[$doc])*
             #[track_caller]
             $visibility fn $name(&self) -> Self {
-                bind(Unary { name: stringify!($name), operation: $operation, tangent: $tangent }, &[self])
+                let name = stringify!($name);
+                bind(Unary { name, operation: $operation, tangent: $tangent }, &[self])
             }
         )*}
     };

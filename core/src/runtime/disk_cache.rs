@@ -63,8 +63,8 @@ impl DiskCache {
         if let Err(error) = self.write(&self.name(key), content) {
             self.warning.call_once(|| {
                 eprintln!(
-                    "gradlo: cannot write to {}, so each run compiles anew: {error}. Set GRADLO_CACHE_DIR to \
-                     a folder that you can write to",
+                    "gradlo: cannot write to {}, so each run compiles anew: {error}. Set \
+                     GRADLO_CACHE_DIR to a folder that you can write to",
                     self.folder.display()
                 );
             });

@@ -103,12 +103,14 @@ impl Runtime {
         let (all, platform) = (self.0.client.devices().len(), self.platform());
         if given < all {
             return format!(
-                "needs {needed} devices, but was given {given} of the {all} on the {platform} platform"
+                "needs {needed} devices, but was given {given} of the {all} on the {platform} \
+                 platform"
             );
         }
         format!(
-            "needs {needed} devices, but the {platform} platform has {all}. To emulate {needed} on the CPU, set \
-             GRADLO_HOST_DEVICE_COUNT={needed}, or pass Options::default().host_device_count({needed}) to gradlo::init"
+            "needs {needed} devices, but the {platform} platform has {all}. To emulate {needed} \
+             on the CPU, set GRADLO_HOST_DEVICE_COUNT={needed}, or pass \
+             Options::default().host_device_count({needed}) to gradlo::init"
         )
     }
 }

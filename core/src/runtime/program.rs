@@ -117,8 +117,8 @@ impl Program {
         let mut probe = Vec::<u8>::new();
         if probe.try_reserve_exact(bytes.try_into().unwrap_or(usize::MAX)).is_err() {
             return Err(Error::run(format!(
-                "out of memory: a run on {devices} devices needs {:.1} GB, which this machine cannot give. \
-                 Use a smaller batch or model, or fewer host devices",
+                "out of memory: a run on {devices} devices needs {:.1} GB, which this machine \
+                 cannot give. Use a smaller batch or model, or fewer host devices",
                 bytes as f64 / 1e9
             )));
         }

@@ -25,8 +25,8 @@ impl Sharding {
         let devices = self.parts();
         match tensor.shape().first() {
             Some(rows) if !rows.is_multiple_of(devices) => Err(Error::usage(format!(
-                "a batch of {rows} does not divide among {devices} devices, in {}. Use a multiple of \
-                 {devices}, or pad the batch and mask the padding",
+                "a batch of {rows} does not divide among {devices} devices, in {}. Use a multiple \
+                 of {devices}, or pad the batch and mask the padding",
                 crate::tree::describe(path, tensor)
             ))),
             _ => Ok(()),

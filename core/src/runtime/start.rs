@@ -67,7 +67,8 @@ impl State {
                 if (platform, count) != ("cpu", *asked) =>
             {
                 format!(
-                    "{asked} host devices: the runtime has started with {count} on the {platform} platform"
+                    "{asked} host devices: the runtime has started with {count} on the {platform} \
+                     platform"
                 )
             }
             Options { plugin: Some(asked), .. } if !same_file(asked) => {
@@ -80,8 +81,8 @@ impl State {
             _ => return Ok(()),
         };
         Err(Error::setup(format!(
-            "it is too late to ask for {difference}. Call gradlo::init before any tensor operation, or in \
-             tests use gradlo::test_devices!"
+            "it is too late to ask for {difference}. Call gradlo::init before any tensor \
+             operation, or in tests use gradlo::test_devices!"
         )))
     }
 }
@@ -132,7 +133,8 @@ fn refuse_to_ignore_an_accelerator() -> Result<()> {
         return Ok(());
     };
     Err(Error::setup(format!(
-        "this machine has {accelerator}, but gradlo has no plugin for it. Set GRADLO_PLUGIN to the path of \
-         one (the Python package {package} has it), or set GRADLO_HOST_DEVICE_COUNT=1 to run on the CPU"
+        "this machine has {accelerator}, but gradlo has no plugin for it. Set GRADLO_PLUGIN to \
+         the path of one (the Python package {package} has it), or set GRADLO_HOST_DEVICE_COUNT=1 \
+         to run on the CPU"
     )))
 }

@@ -149,7 +149,8 @@ impl Tensor {
         Self::failed(ty, Error::usage(format!("the placeholder from {site} has no values")))
     }
 
-    /// A tensor of the same type without the values, to stand in a tree that is kept for its structure.
+    /// A tensor of the same type without the values, to stand in a tree that is kept for its
+    /// structure.
     pub(crate) fn hollow(&self) -> Self {
         static NO_VALUES: LazyLock<Error> =
             LazyLock::new(|| Error::usage("the tensor has no values"));

@@ -38,7 +38,8 @@ macro_rules! plain {
         }
     )*};
 }
-plain!(value => value; (), bool, char, i8, i16, i32, i64, isize, u8, u16, u32, u64, usize, String, crate::DType);
+plain!(value => value; (), bool, char, i8, i16, i32, i64, isize, u8, u16, u32, u64, usize);
+plain!(value => value; String, crate::DType);
 plain!(value => value.to_bits(); f32, f64);
 
 impl<T: Send + Sync + 'static> Tree for PhantomData<T> {

@@ -29,9 +29,8 @@ use crate::{Result, Tensor};
 /// let paths: Vec<String> = norm.named_tensors().into_iter().map(|(path, _)| path).collect();
 /// assert_eq!(paths, ["gains.0", "steps"]);
 /// ```
-#[diagnostic::on_unimplemented(
-    note = "add `#[derive(Tree)]` to a type of your own, or mark a field without tensors `#[tree(static)]`"
-)]
+#[diagnostic::on_unimplemented(note = "add `#[derive(Tree)]` to a type of your own, or mark a \
+                                       field without tensors `#[tree(static)]`")]
 pub trait Tree: Any + Send + Sync {
     /// Shows each field to `walk`, always in the same order.
     fn visit<'tree>(&'tree self, walk: &mut Walk<'tree>);
@@ -151,7 +150,8 @@ pub(crate) fn check_unchanged(before: &dyn Tree, after: &dyn Tree) -> Result<(),
         return Ok(());
     }
     Err(format!(
-        "{}. Only tensors can change inside a transformation: make it a tensor, or change it outside",
+        "{}. Only tensors can change inside a transformation: make it a tensor, or change it \
+         outside",
         Walk::named(before).outline(false).change_to(&Walk::named(after).outline(false))
     ))
 }

@@ -89,8 +89,8 @@ pub(super) fn check_distinct(leaves: &[Leaf]) -> Result<(), String> {
     for Leaf { param, path, .. } in leaves {
         if let Some(first) = param.and_then(|id| paths.insert(id, path)) {
             return Err(format!(
-                "`{first}` and `{path}` are clones of one Param. To tie them, store it once and use it \
-                 twice. To train them apart, make each with Param::new"
+                "`{first}` and `{path}` are clones of one Param. To tie them, store it once and \
+                 use it twice. To train them apart, make each with Param::new"
             ));
         }
     }

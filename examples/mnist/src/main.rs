@@ -84,7 +84,8 @@ fn main() -> gradlo::Result<()> {
         let [loss, accuracy] = totals(&metrics)?.map(|total| total / metrics.len() as f32);
         let (accuracy, seconds) = (100.0 * accuracy, start.elapsed().as_secs_f32());
         println!(
-            "epoch: {epoch}, train_loss: {loss:.4}, train_accuracy: {accuracy:.2}, epoch_time: {seconds:.3}"
+            "epoch: {epoch}, train_loss: {loss:.4}, train_accuracy: {accuracy:.2}, epoch_time: \
+             {seconds:.3}"
         );
     }
 

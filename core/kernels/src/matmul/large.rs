@@ -104,7 +104,8 @@ impl<const V: usize> Blocks<'_, V> {
                 if let Some(gate) = epilogue.gate {
                     fetch_tile(gate.as_ptr().wrapping_add(offset), stride, width);
                 }
-                // SAFETY: `starts` are in rows of `a` at `steps.start`, and `panel` is as long as `steps`.
+                // SAFETY: `starts` are in rows of `a` at `steps.start`, and `panel` is as long as
+                // `steps`.
                 let sums = unsafe { tile(simd, starts, a.col_stride, panel, ahead) };
                 // With constant sizes, a whole tile goes from the registers to the output.
                 if rows.len() == ROWS && cols.len() == width {

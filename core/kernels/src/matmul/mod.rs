@@ -131,7 +131,8 @@ struct Part<'a> {
 }
 
 impl Part<'_> {
-    /// The rows of the block of `count` by `len` values at `corner`, each with its offset in the output.
+    /// The rows of the block of `count` by `len` values at `corner`, each with its offset in the
+    /// output.
     #[inline(always)]
     fn out(
         &mut self,
@@ -145,7 +146,8 @@ impl Part<'_> {
         let (out, stride) = (self.product.out, self.product.b.cols);
         (0..count).map(move |index| {
             let start = (row + index) * stride + col;
-            // SAFETY: the rows do not overlap and lie in this part, which is borrowed while they are.
+            // SAFETY: the rows do not overlap and lie in this part, which is borrowed while they
+            // are.
             (unsafe { std::slice::from_raw_parts_mut(out.add(start), len) }, start)
         })
     }
