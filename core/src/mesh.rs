@@ -79,12 +79,14 @@ impl Mesh {
     }
 
     /// Starts to split a batch along its first axis over the devices, as `replicate` would. Doing
-    /// it ahead takes the transfer out of the step. Scalars are copied to every device.
+    /// it ahead takes the transfer out of the step. Scalars, `Param`s and `Rng`s are copied to
+    /// every device.
     pub fn shard<T: Tree>(&self, batch: &T) -> Result<T> {
-        let placed = batch.named_tensors().into_iter().map(|(path, tensor)| {
-            let sharding = Sharding { mesh: self.clone(), split: tensor.ndim() > 0 };
-            sharding.check(tensor, &path)?;
-            tensor.placed(&sharding)
+        let placed = crate::tree::Walk::named(batch).leaves.into_iter().map(|leaf| {
+            let split = leaf.tensor.ndim() > 0 && !leaf.is_key && leaf.param.is_none();
+            let sharding = Sharding { mesh: self.clone(), split };
+            sharding.check(leaf.tensor, &leaf.path)?;
+            leaf.tensor.placed(&sharding)
         });
         Ok(crate::tree::refilled(batch, placed.collect::<Result<Vec<_>>>()?))
     }
@@ -148,6 +150,7 @@ pub(crate) struct AxisSet(u16);
 
 impl AxisSet {
     pub const NONE: Self = Self(0);
+    pub const ALL: Self = Self(u16::MAX);
     const CAPACITY: usize = 8;
 
     pub fn is_empty(self) -> bool {

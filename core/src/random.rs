@@ -5,6 +5,7 @@ use crate::error::OrPanic;
 use crate::graph::{Fusion, SiteGuard};
 use crate::ops::{self, Fixed};
 use crate::shape::Type;
+use crate::tree::{Walk, WalkMut};
 use crate::{DType, Tensor, Tree};
 
 /// A source of random tensors. It is a tree: keep it in the state that a step takes as `&mut`.
@@ -21,11 +22,25 @@ use crate::{DType, Tensor, Tree};
 /// assert_eq!(a.to_vec::<f32>()?, Rng::new(0).normal([2, 3]).to_vec::<f32>()?);
 /// # Ok::<(), gradlo::Error>(())
 /// ```
-#[derive(Clone, Debug, Tree)]
-#[tree(crate = crate)]
+#[derive(Clone, Debug)]
 pub struct Rng {
     key: Tensor,
     shared: bool,
+}
+
+impl Tree for Rng {
+    fn visit<'tree>(&'tree self, walk: &mut Walk<'tree>) {
+        walk.key(&self.key);
+        walk.child(&"shared", &self.shared);
+    }
+
+    fn visit_mut(&mut self, walk: &mut WalkMut) {
+        self.key.visit_mut(walk);
+    }
+
+    fn duplicate(&self) -> Self {
+        self.clone()
+    }
 }
 
 impl Rng {
@@ -92,10 +107,16 @@ impl Rng {
     }
 
     /// Moves on to the next key, and returns one to draw from.
+    #[track_caller]
     fn advance(&mut self) -> Tensor {
-        let [next, drawn] =
-            [0u32, 1].map(|index| ops::fold_in(&self.key, &ops::constant(Scalar::of(index))));
-        self.key = next;
+        let ty = self.key.ty();
+        assert!(
+            ty.fits(&Type::new(DType::U32, &[2])),
+            "Rng: its key has become {ty}: keep it out of map_tensors"
+        );
+        let [zero, one] = [0u32, 1].map(|index| ops::constant(Scalar::of(index)));
+        let drawn = ops::fold_in(&self.key, &one);
+        self.key = ops::fold_in(&self.key, &zero);
         drawn
     }
 }

@@ -53,7 +53,7 @@ impl<D: Dataset> Loader<D> {
             Some(_) => Ok(len / size.max(1)),
             None => Ok(len.div_ceil(size.max(1))),
         };
-        self.start(number, steps, |dataset, indices| dataset.batch(indices))
+        self.start(number, steps, read)
     }
 
     fn start<B: Tree>(
@@ -62,11 +62,9 @@ impl<D: Dataset> Loader<D> {
         steps: Result<usize, String>,
         make: impl Fn(&D, &[usize]) -> Result<B> + Send + 'static,
     ) -> Epoch<B> {
-        let steps = match if self.batch_size == 0 {
-            Err("a batch cannot have 0 examples".into())
-        } else {
-            steps
-        } {
+        let steps =
+            if self.batch_size == 0 { Err("a batch cannot have 0 examples".into()) } else { steps };
+        let steps = match steps {
             Ok(steps) => steps,
             Err(mistake) => {
                 return Epoch::start(1, move |_| Err(Error::new(ErrorKind::Usage, &mistake)));
@@ -86,6 +84,20 @@ impl<D: Dataset> Loader<D> {
             }
         })
     }
+}
+
+fn read<D: Dataset>(dataset: &D, indices: &[usize]) -> Result<D::Batch> {
+    let (batch, rows) = (dataset.batch(indices)?, indices.len());
+    for (path, tensor) in batch.named_tensors() {
+        if tensor.shape().first().is_some_and(|&found| found != rows) {
+            let mistake = format!(
+                "the dataset gave `{path}` the shape {:?} for {rows} examples",
+                tensor.shape()
+            );
+            return Err(Error::new(ErrorKind::Usage, mistake));
+        }
+    }
+    Ok(batch)
 }
 
 /// A loader for evaluation. Made by [`Loader::padded`].
@@ -109,7 +121,7 @@ impl<D: Dataset> Padded<D> {
             let mut indices = real.to_vec();
             indices.resize(rows, real[0]);
             let mask = (0..rows).map(|row| row < real.len()).collect();
-            Ok((dataset.batch(&indices)?, Tensor::from_vec(mask, [rows])))
+            Ok((read(dataset, &indices)?, Tensor::from_vec(mask, [rows])))
         })
     }
 }

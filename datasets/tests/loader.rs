@@ -118,3 +118,19 @@ fn the_next_batch_is_read_before_it_is_asked_for() {
     drop(epoch);
     assert_eq!(reads.iter().count(), 0, "it went on reading");
 }
+
+#[test]
+fn a_batch_with_other_rows_than_were_asked_for_is_an_error() {
+    struct Lossy;
+    impl Dataset for Lossy {
+        type Batch = (Tensor,);
+        fn len(&self) -> usize {
+            4
+        }
+        fn batch(&self, indices: &[usize]) -> gradlo::Result<(Tensor,)> {
+            Ok((Tensor::zeros([indices.len() - 1]),))
+        }
+    }
+    let error = Loader::new(Lossy, 4).epoch(0).next().unwrap().unwrap_err();
+    assert_eq!(error.to_string(), "the dataset gave `0` the shape [3] for 4 examples");
+}

@@ -7,8 +7,8 @@ use gradlo_core::{Compiled, Error, ErrorKind, Mesh, Result};
 /// Compiles `function`, as `jit` does, to map the first axis of its arguments over as many devices.
 ///
 /// Each device sees one entry of every tensor that is taken by value, and the results are stacked
-/// along a new first axis. Scalars and arguments taken by reference are whole on each device. The
-/// one axis of the mesh is named [`Mesh::DATA`].
+/// along a new first axis. Scalars, `Rng`s and arguments taken by reference are whole on each
+/// device. The one axis of the mesh is named [`Mesh::DATA`].
 ///
 /// ```
 /// # use gradlo::prelude::*;
@@ -44,10 +44,14 @@ impl Layout for Pmap {
     }
 
     fn argument(&self, leaf: &Leaf) -> Split {
-        if leaf.is_owned && !leaf.shape.is_empty() { Split::Stack } else { Split::Whole }
+        if leaf.is_owned && !leaf.is_key && !leaf.shape.is_empty() {
+            Split::Stack
+        } else {
+            Split::Whole
+        }
     }
 
-    fn result(&self, _: &Leaf) -> Split {
-        Split::Stack
+    fn result(&self, leaf: &Leaf) -> Split {
+        if leaf.is_key { Split::Whole } else { Split::Stack }
     }
 }

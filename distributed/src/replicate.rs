@@ -2,13 +2,13 @@
 
 use gradlo_core::layout::{Layout, Leaf, Split};
 use gradlo_core::signature::Traceable;
-use gradlo_core::{Compiled, Mesh, Result};
+use gradlo_core::{Compiled, Error, ErrorKind, Mesh, Result};
 
 /// Compiles `function`, as `jit` does, to run on every device of `mesh` at once.
 ///
 /// | Argument or result | On the devices |
 /// |---|---|
-/// | Taken by value | The batch: split along its first axis, which must divide evenly. Scalars and `Param`s stay whole |
+/// | Taken by value | The batch: split along its first axis, which must divide evenly. Scalars and `Rng`s stay whole, and a `Param` is an error |
 /// | Taken as `&T` | Whole on each device |
 /// | Taken as `&mut T` | State: whole on each device, and must stay the same on all |
 /// | A result that is the same on all devices, as after `pmean` | That value |
@@ -34,7 +34,7 @@ pub fn replicate<'f, A, R>(mesh: &Mesh, function: impl Traceable<A, R> + 'f) -> 
 struct Replicate(Mesh);
 
 fn has_batch_axis(leaf: &Leaf) -> bool {
-    leaf.is_owned && !leaf.is_param && !leaf.shape.is_empty()
+    leaf.is_owned && !leaf.is_param && !leaf.is_key && !leaf.shape.is_empty()
 }
 
 impl Layout for Replicate {
@@ -42,8 +42,15 @@ impl Layout for Replicate {
         "replicate"
     }
 
-    fn mesh(&self, _: &[Leaf]) -> Result<Mesh> {
-        Ok(self.0.clone())
+    fn mesh(&self, arguments: &[Leaf]) -> Result<Mesh> {
+        // The other tensors of a model that is taken by value would be split like a batch.
+        let Some(param) = arguments.iter().find(|leaf| leaf.is_owned && leaf.is_param) else {
+            return Ok(self.0.clone());
+        };
+        let mistake = format!(
+            "the Param {param} is taken by value, as the batch is. Take the model as `&` or `&mut`"
+        );
+        Err(Error::new(ErrorKind::Usage, mistake))
     }
 
     fn argument(&self, leaf: &Leaf) -> Split {

@@ -150,3 +150,44 @@ fn a_long_queue_of_steps_and_eager_operations_drains() {
     }
     assert_eq!(values(&total), [300.0 * 301.0]);
 }
+
+#[test]
+fn a_constant_is_summed_once_over_each_axis() {
+    let grid = Mesh::new(&gradlo::devices().unwrap(), &[("rows", 2), ("cols", 4)]).unwrap();
+    let counts = replicate(&grid, || {
+        let along_rows = Tensor::from(1).psum_over("rows");
+        [along_rows.psum_over("cols"), along_rows.psum(), axis_index("rows").psum(), along_rows]
+    });
+    assert_eq!(counts.call().unwrap().each_ref().map(values), [[8.0], [8.0], [4.0], [2.0]]);
+    assert_panics("already the same", || replicate(&grid, || Tensor::from(1).psum().psum()).call());
+    let of_linear_loss = |w: &Tensor, x: Tensor| grad(w, |w| (w + x).sum().psum()).psum();
+    assert_panics("already the same", || {
+        replicate(&grid, of_linear_loss).call(&1.0.into(), Tensor::ones([8]))
+    });
+}
+
+#[test]
+fn generators_and_models_are_never_split_like_a_batch() {
+    let draw = |mut rng: Rng, x: Tensor| (rng.uniform(x.shape()), rng);
+    let (from_replicate, mut first) =
+        replicate(&mesh(2), draw).call(Rng::new(1), Tensor::zeros([2])).unwrap();
+    let (from_pmap, mut second) = pmap(draw).call(Rng::new(1), Tensor::zeros([2])).unwrap();
+    assert_eq!(values(&from_replicate), values(&from_pmap));
+    assert_eq!(values(&first.uniform([3])), values(&second.uniform([3])));
+    assert_error(
+        replicate(&mesh(2), |_: Mlp| ()).call(Mlp::new(2, 2, 2)),
+        &["hidden.weight", "by value"],
+    );
+}
+
+#[test]
+fn pmean_leaves_replicated_integers_as_they_are() {
+    let mut state = (Rng::new(3), Tensor::from(16_777_217), Tensor::from(0.0));
+    let sync = replicate(&mesh(8), |state: &mut (Rng, Tensor, Tensor), x: Tensor| {
+        state.2 = x.mean();
+        *state = state.pmean();
+    });
+    sync.call(&mut state, Tensor::arange(8)).unwrap();
+    assert_eq!((state.1.item::<i32>().unwrap(), values(&state.2)), (16_777_217, vec![3.5]));
+    assert_eq!(values(&state.0.uniform([2])), values(&Rng::new(3).uniform([2])));
+}

@@ -127,3 +127,23 @@ fn training_ends_at_the_same_weights() {
         .into_iter()
         .for_each(|devices| assert_trees_close(&train(devices), &expected, 1e-5, "weights"));
 }
+
+#[test]
+fn pullbacks_and_gradients_by_the_data_agree_with_one_device() {
+    let step = |w: &Tensor, x: Tensor| {
+        let (hidden, pullback) = vjp(w, |w| w * &x);
+        let by_hidden = grad(&hidden, |hidden| hidden.tanh().mean().pmean());
+        let (_, of_two) = vjp(&x, |x| ((x * x).mean().pmean(), x.clone()));
+        let per_example = grad(&x, |x| (x * x * w).sum());
+        [
+            pullback.call(&by_hidden),
+            pullback.call(&x),
+            by_hidden,
+            of_two.call(&(1.0.into(), x.zeros_like())),
+            per_example,
+        ]
+    };
+    let (w, x) = (Tensor::from(0.7), Tensor::arange(16).cast(DType::F32) / 8);
+    let found = replicate(&mesh(8), step).call(&w, &x).unwrap();
+    assert_trees_close(&found, &jit(step).call(&w, &x).unwrap(), 1e-5, "cotangents");
+}

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use gradlo::prelude::*;
 
-use crate::common::values;
+use crate::common::{assert_panics, batch, values};
 
 #[derive(Tree)]
 enum Block<T> {
@@ -53,4 +53,27 @@ fn variants_and_static_fields_are_part_of_the_key() {
         Shift::Up(Opaque(1.0)),
     ];
     assert_eq!(shifts.map(|shift| values(&apply.call(shift).unwrap())[0]), [1.0, 2.0, -2.0, 1.0]);
+}
+
+#[test]
+fn a_type_parameter_need_not_be_a_tree_itself() {
+    #[derive(Tree)]
+    struct Cached<D: Dataset> {
+        batches: Vec<D::Batch>,
+        source: std::marker::PhantomData<D>,
+    }
+    let cached = Cached::<Mnist> { batches: vec![batch(1, 1, 1)], source: Default::default() };
+    assert_eq!(cached.named_tensors()[1].0, "batches.0.labels");
+}
+
+#[test]
+fn parameters_and_keys_keep_their_types() {
+    let mut layer = Linear::new(&mut Rng::new(0), 2, 2);
+    assert_panics("cannot put f32[] in the place of f32[2, 2]", || {
+        layer.update_params(Tensor::sum)
+    });
+    assert_panics("cannot put i32[2, 2]", || layer.weight.set(Tensor::full([2, 2], 1)));
+    assert_panics("key has become f32[2]", || {
+        Rng::new(0).map_tensors(|x| x.cast(DType::F32)).normal([1])
+    });
 }

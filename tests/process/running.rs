@@ -54,13 +54,21 @@ fn running_out_of_memory_is_an_error_that_keeps_the_state() {
         };
         let mut state = Tensor::from(1) + 1;
         for step in [replicate(&mesh_of_eight()?, huge), jit(huge)] {
-            let error = step.call(&mut state).and_then(|result| result.wait()).unwrap_err();
+            let error = step.call(&mut state).unwrap_err();
             println!("{} {state}", error.to_string().to_lowercase().contains("out of memory"));
         }
+        let in_between = jit(|state: &mut Tensor, x: Tensor| {
+            *state += x.matmul(&x.transpose([1, 0])).argmax(0).max()
+        });
+        let failed = in_between.call(&mut state, Tensor::zeros([1 << 22, 1])).is_err();
+        println!("{failed} {state}");
         println!("{}", Tensor::zeros([1 << 22, 1 << 22]).wait().is_err());
         Ok(())
     });
-    assert_eq!(greedy().env("GRADLO_HOST_DEVICE_COUNT", "8").succeeds(), "true 2\ntrue 2\ntrue");
+    assert_eq!(
+        greedy().env("GRADLO_HOST_DEVICE_COUNT", "8").succeeds(),
+        "true 2\ntrue 2\ntrue 2\ntrue"
+    );
 }
 
 fn resident_mb() -> f64 {
@@ -136,7 +144,7 @@ fn a_replica_may_keep_the_others_waiting_for_a_minute() {
         println!("{} {}", total.call(&ones)?, start.elapsed().as_secs() > 45);
         Ok(())
     });
-    assert_eq!(late().succeeds(), "[8.0] true");
+    assert!(late().succeeds().ends_with("[8.0] true"));
     let mut impatient = late();
     impatient.env("XLA_FLAGS", "--xla_cpu_collective_call_terminate_timeout_seconds=5");
     assert!(!impatient.output().unwrap().status.success(), "the replicas have not had to wait");

@@ -42,17 +42,25 @@ fn expand(mut input: DeriveInput) -> syn::Result<TokenStream> {
         Data::Union(_) => return Err(syn::Error::new(input.span(), "a union cannot be a tree")),
     };
 
-    // Bounds on the fields' types would make a recursive type's impl depend on itself.
+    // A bound on a field's type would make a recursive type's impl depend on itself, so the
+    // parameters are bound. Only a field that reaches into one, as `D::Batch` does, is bound
+    // itself.
     let parameters: Vec<_> =
         input.generics.type_params().map(|param| param.ident.clone()).collect();
+    let bounds = &mut input.generics.make_where_clause().predicates;
     for name in parameters {
-        let in_field = |field: &&Field| mentions(field.ty.clone(), &name);
-        let users: Vec<_> = cases.iter().flat_map(|case| &case.fields).filter(in_field).collect();
-        let bound = match users.iter().all(|field| field.is_static) {
-            true => quote!(#root::tree::Setting + ::core::clone::Clone + ::core::cmp::PartialEq),
-            false => quote!(#root::Tree),
-        };
-        input.generics.make_where_clause().predicates.push(parse_quote!(#name: #bound));
+        bounds.push(parse_quote!(#name: ::core::marker::Send + ::core::marker::Sync + 'static));
+        for Field { ty, is_static, .. } in cases.iter().flat_map(|case| &case.fields) {
+            let words = words(ty.clone());
+            let Some(at) = words.iter().position(|word| name == word) else { continue };
+            let is_projected = words.get(at + 1).is_some_and(|next| next == ":" || next == "as");
+            let bounded = if is_projected { ty.clone() } else { quote!(#name) };
+            match is_static {
+                _ if words[..at].iter().any(|word| word == "PhantomData") => {}
+                true => bounds.push(parse_quote!(#bounded: #root::tree::Setting + ::core::clone::Clone + ::core::cmp::PartialEq)),
+                false => bounds.push(parse_quote!(#bounded: #root::Tree)),
+            }
+        }
     }
 
     let visit = cases.iter().map(Case::visit);
@@ -77,12 +85,13 @@ fn expand(mut input: DeriveInput) -> syn::Result<TokenStream> {
     })
 }
 
-fn mentions(tokens: TokenStream, name: &syn::Ident) -> bool {
-    tokens.into_iter().any(|token| match token {
-        proc_macro2::TokenTree::Ident(ident) => ident == *name,
-        proc_macro2::TokenTree::Group(group) => mentions(group.stream(), name),
-        _ => false,
-    })
+/// The tokens of a type as text, without its brackets.
+fn words(tokens: TokenStream) -> Vec<String> {
+    let of_token = |token| match token {
+        proc_macro2::TokenTree::Group(group) => words(group.stream()),
+        other => vec![other.to_string()],
+    };
+    tokens.into_iter().flat_map(of_token).collect()
 }
 
 /// A struct, or one variant of an enum.

@@ -12,6 +12,7 @@ use reverse::Linear;
 
 use crate::error::{OrPanic, ensure};
 use crate::graph::{Fusion, SiteGuard, Tape};
+use crate::mesh::AxisSet;
 use crate::tree::{self, WalkMut};
 use crate::{Tensor, Tree};
 
@@ -23,7 +24,8 @@ use crate::{Tensor, Tree};
 ///
 /// Inside `replicate` or `pmap`, a loss that differs between devices stands for its mean over
 /// them, so `gradient.pmean()` is the gradient for the whole batch. A loss that is the same on all
-/// devices gives that gradient directly, and `pmean` then leaves it alone.
+/// devices gives that gradient directly, and `pmean` then leaves it alone. For a device's own data,
+/// the gradient of a loss that differs is that of the sum of the devices' losses, as in JAX.
 ///
 /// ```
 /// # use gradlo::prelude::*;
@@ -68,7 +70,7 @@ fn differentiate<B: Borrowed, L: Loss>(
     check_loss(loss).or_panic("grad");
     let _site = SiteGuard::caller();
     let one = crate::ops::constant(crate::dtype::Scalar::of(1)).cast(loss.dtype());
-    let gradient = Linear::new(&tape, &sources, &[loss]).transpose(&[&one]);
+    let gradient = Linear::new(&tape, &sources, &[loss], loss.ty().varying).transpose(&[&one]);
     (result, tree::refilled(&like, gradient))
 }
 
@@ -92,16 +94,8 @@ pub fn jvp<B: Borrowed, R: Tree>(
     tangent: &B::Tree,
     function: impl FnOnce(B::Lent<'_>) -> R,
 ) -> (R, R) {
-    let unlike = |difference| format!("the tangent must be like the point, but {difference}");
-    tree::check_alike(at.tree(), tangent).map_err(unlike).or_panic("jvp");
+    check_direction(at.tree(), tangent, "tangent", "point").or_panic("jvp");
     let directions = tree::tensors(tangent);
-    let replicated = |(at, direction): (&Tensor, &&Tensor)| {
-        (direction.ty().varying - at.ty().varying).is_empty()
-    };
-    assert!(
-        tree::tensors(at.tree()).into_iter().zip(&directions).all(replicated),
-        "jvp: a tangent differs between devices where its point does not: take its pmean"
-    );
     let fusion = Fusion::open_remembering();
     let (result, derivative) = {
         let Recorded { tape, sources, result, .. } = record("jvp", at, function);
@@ -121,7 +115,10 @@ pub fn jvp<B: Borrowed, R: Tree>(
 }
 
 /// The value of a function at `at`, and the [`Pullback`] that multiplies by its Jacobian from the
-/// left. Across devices it follows the rule of [`value_and_grad`].
+/// left.
+///
+/// Inside `replicate` or `pmap`, that is the Jacobian of the whole batch: the cotangent of an input
+/// that is the same on all devices is already summed over them.
 ///
 /// ```
 /// # use gradlo::prelude::*;
@@ -138,7 +135,7 @@ pub fn vjp<B: Borrowed, R: Tree>(
     let (result, pullback) = {
         let Recorded { tape, sources, like, result } = record("vjp", at, function);
         let _site = SiteGuard::caller();
-        let linear = Linear::new(&tape, &sources, &tree::tensors(&result));
+        let linear = Linear::new(&tape, &sources, &tree::tensors(&result), AxisSet::NONE);
         let pullback = Pullback { linear, input: like, output: result.map_tensors(Tensor::hollow) };
         (result, pullback)
     };
@@ -157,19 +154,33 @@ impl<T: Tree, R: Tree> Pullback<T, R> {
     /// The cotangent of the input, for one that is like the result.
     #[track_caller]
     pub fn call(&self, cotangent: &R) -> T {
-        let unlike =
-            |difference| format!("the cotangent must be like the result, but {difference}");
-        tree::check_alike(&self.output, cotangent).map_err(unlike).or_panic("vjp");
+        check_direction(&self.output, cotangent, "cotangent", "result").or_panic("vjp");
         let cotangents = tree::tensors(cotangent);
-        assert!(
-            cotangents.iter().all(|cotangent| self.linear.accepts(cotangent)),
-            "vjp: a cotangent differs between devices where no result does: take its pmean"
-        );
         let (_site, fusion) = (SiteGuard::caller(), Fusion::open_remembering());
         let pulled = tree::refilled(&self.input, self.linear.transpose(&cotangents));
         fusion.close_all();
         pulled
     }
+}
+
+/// Checks that a tangent or cotangent fits the tree that it belongs to.
+fn check_direction(
+    base: &dyn Tree,
+    direction: &dyn Tree,
+    name: &str,
+    base_name: &str,
+) -> Result<(), String> {
+    tree::check_alike(base, direction)
+        .map_err(|how| format!("the {name} must be like the {base_name}, but {how}"))?;
+    for (base, direction) in tree::tensors(base).into_iter().zip(tree::tensors(direction)) {
+        ensure!(
+            (direction.ty().varying - base.ty().varying).is_empty(),
+            "the {name} {} differs between devices where the {base_name} does not: take its pmean \
+             or psum",
+            direction.ty()
+        );
+    }
+    Ok(())
 }
 
 /// A call of the user's function, on the tape.

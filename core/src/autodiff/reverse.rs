@@ -15,36 +15,33 @@ use crate::shape::Type;
 
 /// A graph from the tangents of some sources to those of some outputs. It captures the values that
 /// the derivative rules used.
-pub(super) struct Linear {
-    traced: Traced,
-    /// The mesh axes along which some output varies.
-    axes: AxisSet,
-}
+pub(super) struct Linear(Traced);
 
 impl Linear {
-    /// All tangents count as varying wherever an output does. That gives each device its own copy
-    /// of a replicated source, and a gradient whose mean over the devices is the global one.
-    pub fn new(tape: &Tape, sources: &[Tensor], outputs: &[&Tensor]) -> Self {
-        let axes = outputs.iter().map(|output| output.ty().varying).collect();
+    /// Along `copies`, each device has its own copy of a replicated source, and so its own
+    /// cotangent.
+    pub fn new(tape: &Tape, sources: &[Tensor], outputs: &[&Tensor], copies: AxisSet) -> Self {
         let path = Path::new(tape, sources, outputs);
         let trace = Trace::open_nested();
-        let tangent = |ty: &Type| Some(graph::input(ty.with_varying(ty.varying | axes)));
-        let tangents =
-            path.push(sources.iter().map(|source| tangent(source.ty())).collect(), defer_or_apply);
+        let tangent = |source: &Tensor| {
+            let ty = source.ty();
+            Some(graph::input(if ty.dtype.is_float() {
+                ty.with_varying(ty.varying | copies)
+            } else {
+                ty.clone()
+            }))
+        };
+        let tangents = path.push(sources.iter().map(tangent).collect(), defer_or_apply);
         let finish = |(tangent, output): (Option<Tensor>, &&Tensor)| {
-            tangent.unwrap_or_else(|| output.zeros_like()).widen(axes)
+            tangent.unwrap_or_else(|| output.zeros_like()).widen(output.ty().varying)
         };
         let tangents: Vec<_> = tangents.into_iter().zip(outputs).map(finish).collect();
-        Self { traced: trace.close(&tangents), axes }
-    }
-
-    pub fn accepts(&self, cotangent: &Tensor) -> bool {
-        (cotangent.ty().varying - self.axes).is_empty()
+        Self(trace.close(&tangents))
     }
 
     /// The cotangent of each source, from one for each output.
     pub fn transpose(&self, given: &[&Tensor]) -> Vec<Tensor> {
-        let Traced { graph, captures } = &self.traced;
+        let Traced { graph, captures } = &self.0;
         let (sources, captured) = graph.inputs.split_at(graph.inputs.len() - captures.len());
 
         // What no tangent reaches is not transposed but computed, such as the cosine in a sine's
@@ -74,7 +71,7 @@ impl Linear {
         let add = |sum: &mut Option<Tensor>, term| *sum = add_tangents(sum.take(), term);
         for (&value, cotangent) in graph.outputs.iter().zip(given) {
             if known[value].is_none() {
-                add(&mut cotangents[value], Some(cotangent.widen(self.axes)));
+                add(&mut cotangents[value], Some(cotangent.widen(graph.types[value].varying)));
             }
         }
         for node in linear.into_iter().rev() {

@@ -16,8 +16,8 @@ pub(crate) use eager::Fusion;
 pub(crate) use lower::{Lowering, Module, Ssa, Target, array};
 pub(crate) use op::{Input, Op, Primitive, Tensors, Types, apply, bind, nonlinear};
 pub(crate) use trace::{
-    SiteGuard, Step, Tape, Trace, TraceId, Traced, input, is_constant, is_open, is_tracing, mesh,
-    widen_once,
+    SiteGuard, Step, Tape, Trace, TraceId, Traced, constant_along, input, is_open, is_tracing,
+    mark_summed, mesh, widen_once,
 };
 
 use crate::Tensor;

@@ -27,8 +27,8 @@ pub(crate) struct TraceId(u64);
 struct Recorder {
     id: TraceId,
     graph: Graph,
-    /// For each value, whether it follows from the function's text alone.
-    constant: Vec<bool>,
+    /// For each value, see [`constant_along`].
+    constant: Vec<AxisSet>,
     captures: Vec<(Tensor, Value)>,
     captured: FxHashMap<usize, Value>,
     widened: FxHashMap<(Value, AxisSet), Value>,
@@ -58,18 +58,28 @@ pub(crate) fn mesh() -> Option<Mesh> {
     STACK.with_borrow(|stack| stack.last()?.mesh.clone())
 }
 
-/// Whether the tensor follows from the text of the traced function, and from no argument.
-pub(crate) fn is_constant(tensor: &Tensor) -> bool {
+/// If the tensor follows from the text of the traced function and from no argument, the mesh axes
+/// that it has not been summed over. Otherwise none.
+pub(crate) fn constant_along(tensor: &Tensor) -> AxisSet {
     STACK.with_borrow(|stack| constant_in(stack, tensor))
 }
 
-fn constant_in(stack: &[Recorder], tensor: &Tensor) -> bool {
+/// Notes that a tensor, which has just been recorded, is a sum over `axes`.
+pub(crate) fn mark_summed(sum: &Tensor, axes: AxisSet) {
+    if let Data::Traced(Tracer { value, .. }) = sum.data() {
+        innermost(|recorder, _| recorder.constant[*value] = recorder.constant[*value] - axes);
+    }
+}
+
+fn constant_in(stack: &[Recorder], tensor: &Tensor) -> AxisSet {
     match tensor.data() {
-        Data::Traced(tracer) => {
-            stack.iter().any(|r| r.id == tracer.trace && r.constant[tracer.value])
-        }
-        Data::Host(host) => host.is_literal,
-        Data::Device(_) | Data::Failed(_) => false,
+        Data::Traced(tracer) => stack
+            .iter()
+            .filter(|r| r.id == tracer.trace)
+            .map(|r| r.constant[tracer.value])
+            .collect(),
+        Data::Host(host) if host.is_literal => AxisSet::ALL,
+        _ => AxisSet::NONE,
     }
 }
 
@@ -85,7 +95,7 @@ fn innermost<T>(body: impl FnOnce(&mut Recorder, &[Recorder]) -> T) -> T {
 pub(crate) fn input(ty: Type) -> Tensor {
     let site = site();
     innermost(|recorder, _| {
-        let value = recorder.add_value(ty, false);
+        let value = recorder.add_value(ty, AxisSet::NONE);
         recorder.graph.inputs.push(value);
         recorder.tensor(value, site)
     })
@@ -124,7 +134,7 @@ pub(crate) fn widen_once(tensor: &Tensor, axes: AxisSet, widen: impl FnOnce() ->
 }
 
 impl Recorder {
-    fn add_value(&mut self, ty: Type, constant: bool) -> Value {
+    fn add_value(&mut self, ty: Type, constant: AxisSet) -> Value {
         self.graph.types.push(ty);
         self.constant.push(constant);
         self.constant.len() - 1
@@ -137,7 +147,7 @@ impl Recorder {
         types: Types,
         site: Site,
     ) -> std::ops::Range<Value> {
-        let constant = inputs.iter().all(|&input| self.constant[input]);
+        let constant = inputs.iter().fold(AxisSet::ALL, |axes, &input| axes & self.constant[input]);
         let outputs = self.constant.len()..self.constant.len() + types.len();
         for ty in types {
             self.add_value(ty, constant);

@@ -24,6 +24,8 @@ pub struct Leaf<'a> {
     pub is_owned: bool,
     /// Whether it is a [`Param`](crate::Param).
     pub is_param: bool,
+    /// Whether it is the key of an [`Rng`](crate::Rng), which must stay whole.
+    pub is_key: bool,
     /// Whether it can differ between devices. No argument does.
     pub is_per_replica: bool,
     path: &'a str,
@@ -32,12 +34,13 @@ pub struct Leaf<'a> {
 
 impl<'a> Leaf<'a> {
     pub(super) fn new(leaf: &'a crate::tree::Leaf, is_owned: bool) -> Self {
-        let crate::tree::Leaf { tensor, param, path } = leaf;
+        let crate::tree::Leaf { tensor, param, is_key, path } = leaf;
         let is_per_replica = !tensor.ty().varying.is_empty();
         Self {
             shape: tensor.shape(),
             is_owned,
             is_param: param.is_some(),
+            is_key: *is_key,
             is_per_replica,
             path,
             tensor,

@@ -10,8 +10,7 @@ use crate::{DType, Mesh, Tensor, Tree};
 /// Reductions across devices, for a tensor or for each tensor of a tree.
 ///
 /// Outside `replicate` and `pmap` there is one device, so `psum` and `pmean` leave the values as
-/// they are, and one step function serves everywhere. Dtypes are those of [`Tensor::sum`] and
-/// [`Tensor::mean`].
+/// they are, and one step function serves everywhere. A sum has the dtype of [`Tensor::sum`].
 ///
 /// ```
 /// # use gradlo::prelude::*;
@@ -32,7 +31,7 @@ pub trait Collectives: Tree + Sized {
     }
 
     /// The mean over the mesh axes along which devices hold different values. A value that is the
-    /// same on all devices is its own mean, and costs no communication.
+    /// same on all devices is left as it is. Integers and booleans that differ give f32.
     #[track_caller]
     fn pmean(&self) -> Self {
         reduce(self, Collective::Mean, None)
@@ -93,16 +92,25 @@ fn reduce<T: Tree>(tree: &T, collective: Collective, axis: Option<&str>) -> T {
         leaves.iter().try_for_each(|(path, x)| check_summable(x, path, mesh, axis)).or_panic(name);
     }
     let _site = SiteGuard::caller();
+    let asked = axis.or(mesh.as_ref().map(Mesh::all_axes)).unwrap_or(AxisSet::NONE);
+    let count = |axes| Fixed(mesh.as_ref().map_or(1, |mesh| mesh.count(axes)) as u64);
     tree.map_tensors(|x| {
-        let x = if collective == Collective::Sum { x.to_summable() } else { x.to_float() };
-        let Some(mesh) = &mesh else { return x };
-        let asked = axis.unwrap_or(mesh.all_axes());
-        let axes = asked & x.ty().varying;
-        match (collective, axes.is_empty()) {
-            (Collective::Sum, false) => x.all_reduce(axes),
-            (Collective::Sum, true) => x * Fixed(mesh.count(asked) as u64),
-            (Collective::Mean, false) => x.all_reduce(axes) / Fixed(mesh.count(axes) as u64),
-            (Collective::Mean, true) => x,
+        let varying = asked & x.ty().varying;
+        match collective {
+            Collective::Mean if varying.is_empty() => x.clone(),
+            Collective::Mean => x.to_float().all_reduce(varying) / count(varying),
+            Collective::Sum => {
+                let (constant, sum) = (
+                    (asked & graph::constant_along(x)) - varying,
+                    x.to_summable().all_reduce(varying),
+                );
+                if constant.is_empty() {
+                    return sum;
+                }
+                let sum = sum * count(constant);
+                graph::mark_summed(&sum, constant);
+                sum
+            }
         }
     })
 }
@@ -115,7 +123,7 @@ fn check_summable(
 ) -> Result<(), String> {
     let asked = axis.unwrap_or(mesh.all_axes());
     ensure!(
-        !(asked & x.ty().varying).is_empty() || graph::is_constant(x),
+        asked.is_empty() || !(asked & (x.ty().varying | graph::constant_along(x))).is_empty(),
         "{} is already the same on all devices along {:?}, so the sum would only multiply it by \
          {}. Remove the psum, or use pmean, which leaves such values alone",
         crate::tree::describe(path, x),
@@ -129,7 +137,12 @@ impl Tensor {
     /// The sum over `axes`, along all of which the tensor varies.
     #[track_caller]
     pub(super) fn all_reduce(&self, axes: AxisSet) -> Self {
-        if axes.is_empty() { self.clone() } else { bind(AllReduce(axes), &[self]) }
+        if axes.is_empty() {
+            return self.clone();
+        }
+        let sum = bind(AllReduce(axes), &[self]);
+        graph::mark_summed(&sum, axes);
+        sum
     }
 
     /// The same values, counted as varying along `axes` too.

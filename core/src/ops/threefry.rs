@@ -18,6 +18,7 @@ use crate::shape::Type;
 use crate::{DType, Tensor};
 
 /// The key derived for a u32 scalar. JAX's `split` gives those for 0, 1 and so on.
+#[track_caller]
 pub(crate) fn fold_in(key: &Tensor, index: &Tensor) -> Tensor {
     bind(Whole(Threefry::FoldIn), &[key, index])
 }

@@ -37,6 +37,15 @@ pub(crate) struct Program {
 static DISPATCH: Mutex<VecDeque<Event>> = Mutex::new(VecDeque::new());
 const MAX_IN_FLIGHT: usize = 2;
 
+fn wait_for_turn() -> MutexGuard<'static, VecDeque<Event>> {
+    let mut in_flight = lock(&DISPATCH);
+    if in_flight.len() == MAX_IN_FLIGHT {
+        // Its failure is for those who read its results.
+        let _ = in_flight.pop_front().map(Event::wait);
+    }
+    in_flight
+}
+
 impl Program {
     pub fn new(module: &Module, interface: Interface) -> Result<Self> {
         let executable = Runtime::get()?.compile(module, &interface.mesh)?;
@@ -73,7 +82,10 @@ impl Program {
         }
 
         let devices = mesh.size();
-        let mut turn = (devices > 1).then(|| self.wait_for_turn()).transpose()?;
+        if devices > 1 || aliases.iter().any(Option::is_some) {
+            self.check_memory()?;
+        }
+        let mut turn = (devices > 1).then(wait_for_turn);
         let arguments = (0..devices)
             .flat_map(|device| shards.iter().map(move |shards| &shards.buffers[device]));
         let results = self.executable.execute(arguments, &keep).map_err(run_failed)?;
@@ -96,17 +108,8 @@ impl Program {
         self.interface.mesh.devices()[0].platform() == "cpu"
     }
 
-    fn wait_for_turn(&self) -> Result<MutexGuard<'static, VecDeque<Event>>> {
-        let mut in_flight = lock(&DISPATCH);
-        if in_flight.len() == MAX_IN_FLIGHT {
-            // Its failure is for those who read its results.
-            let _ = in_flight.pop_front().map(Event::wait);
-        }
-        self.check_memory().map(|()| in_flight)
-    }
-
-    /// CPU devices share one memory. If only some replicas got theirs, the others would wait for
-    /// them in a collective, so the first run asks for all of it at once.
+    /// A run that lacks memory loses its donated inputs, and replicas that got theirs wait for the
+    /// others in a collective. CPU devices share one memory, so the first run asks for all at once.
     fn check_memory(&self) -> Result<()> {
         if self.memory_checked.load(Ordering::Relaxed) || !self.is_on_cpu() {
             return Ok(());
@@ -117,8 +120,8 @@ impl Program {
         let mut probe = Vec::<u8>::new();
         if probe.try_reserve_exact(bytes.try_into().unwrap_or(usize::MAX)).is_err() {
             return Err(Error::run(format!(
-                "out of memory: a run on {devices} devices needs {:.1} GB, which this machine \
-                 cannot give. Use a smaller batch or model, or fewer host devices",
+                "out of memory: a run needs {:.1} GB, which this machine cannot give. Use a \
+                 smaller batch or model, or fewer host devices",
                 bytes as f64 / 1e9
             )));
         }

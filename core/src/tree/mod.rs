@@ -12,6 +12,7 @@ pub use walk::{Setting, Walk, WalkMut};
 pub(crate) use param::ParamId;
 pub(crate) use walk::{Leaf, Outline, describe};
 
+use crate::error::OrPanic;
 use crate::{Result, Tensor};
 
 /// A value that gradlo can look into. Derive it for your own types.
@@ -58,7 +59,7 @@ pub trait Tree: Any + Send + Sync {
         Self: Sized,
     {
         let walk = Walk::named(self);
-        crate::error::OrPanic::or_panic(param::check_distinct(&walk.leaves), "parameters");
+        param::check_distinct(&walk.leaves).or_panic("parameters");
         let params = walk.leaves.into_iter().filter(|leaf| leaf.param.is_some());
         params.map(|leaf| (leaf.path, leaf.tensor)).collect()
     }
@@ -73,16 +74,20 @@ pub trait Tree: Any + Send + Sync {
         copy
     }
 
-    /// Replaces every [`Param`], in the order of [`Tree::named_params`], by `function` of it.
+    /// Replaces every [`Param`], in the order of [`Tree::named_params`], by `function` of it, which
+    /// must have its shape and dtype.
+    #[track_caller]
     fn update_params(&mut self, mut function: impl FnMut(&Tensor) -> Tensor)
     where
         Self: Sized,
     {
-        WalkMut::run(self, |tensor, param| {
-            if param.is_some() {
-                *tensor = function(tensor);
-            }
-        });
+        let mut updated = Vec::new();
+        for Leaf { tensor, param, .. } in Walk::unnamed(self).leaves {
+            let new = if param.is_some() { function(tensor) } else { tensor.clone() };
+            param::check_replacement(tensor, &new).or_panic("update_params");
+            updated.push(new);
+        }
+        fill(self, &mut updated.into_iter());
     }
 
     /// Waits until every tensor has been computed, and returns the first failure.

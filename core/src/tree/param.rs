@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Leaf, Tree, Walk, WalkMut};
 use crate::Tensor;
-use crate::error::OrPanic;
+use crate::error::{OrPanic, ensure};
 
 /// A tensor that optimizers train. A model's other tensors are state, which they leave alone.
 ///
@@ -47,11 +47,7 @@ impl Param {
     /// Replaces the values by others of the same shape and dtype.
     #[track_caller]
     pub fn set(&mut self, tensor: Tensor) {
-        let (old, new) = (self.tensor.ty(), tensor.ty());
-        assert!(
-            old.fits(new),
-            "Param::set: cannot put {new} in the place of {old}: make a new Param"
-        );
+        check_replacement(&self.tensor, &tensor).or_panic("Param::set");
         self.tensor = tensor;
     }
 }
@@ -61,6 +57,12 @@ impl Deref for Param {
 
     fn deref(&self) -> &Tensor {
         &self.tensor
+    }
+}
+
+impl From<&Param> for Tensor {
+    fn from(param: &Param) -> Self {
+        param.tensor.clone()
     }
 }
 
@@ -82,6 +84,12 @@ impl Tree for Param {
     fn duplicate(&self) -> Self {
         self.clone()
     }
+}
+
+pub(super) fn check_replacement(old: &Tensor, new: &Tensor) -> Result<(), String> {
+    let (old, new) = (old.ty(), new.ty());
+    ensure!(old.fits(new), "cannot put {new} in the place of {old}: make a new Param");
+    Ok(())
 }
 
 pub(super) fn check_distinct(leaves: &[Leaf]) -> Result<(), String> {

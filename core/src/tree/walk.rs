@@ -30,6 +30,8 @@ struct Names {
 pub(crate) struct Leaf<'tree> {
     pub tensor: &'tree Tensor,
     pub param: Option<ParamId>,
+    /// Whether it is the key of an `Rng`, whose axis is no batch.
+    pub is_key: bool,
     /// Empty unless the walk is named.
     pub path: String,
 }
@@ -56,8 +58,13 @@ impl<'tree> Walk<'tree> {
 
     pub(super) fn leaf(&mut self, tensor: &'tree Tensor, param: Option<ParamId>) {
         let path = self.names.as_ref().map(|names| names.path.clone()).unwrap_or_default();
-        self.leaves.push(Leaf { tensor, param, path });
+        self.leaves.push(Leaf { tensor, param, is_key: false, path });
         self.note(&format_args!("{}", tensor.ty()), true);
+    }
+
+    pub(crate) fn key(&mut self, key: &'tree Tensor) {
+        self.child(&"key", key);
+        self.leaves.last_mut().expect("it was just added").is_key = true;
     }
 
     fn within(&mut self, name: &dyn Display, visit: impl FnOnce(&mut Self)) {
