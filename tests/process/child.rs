@@ -28,7 +28,8 @@ pub fn child(body: fn() -> gradlo::Result<()>) -> impl Fn() -> Command {
         {
             command.env_remove(name);
         }
-        command.env("CUDA_VISIBLE_DEVICES", "");
+        // On one thread, the harness does not report a slow test in the middle of its output.
+        command.env("CUDA_VISIBLE_DEVICES", "").arg("--test-threads=1");
         command
     }
 }

@@ -144,7 +144,7 @@ fn a_replica_may_keep_the_others_waiting_for_a_minute() {
         println!("{} {}", total.call(&ones)?, start.elapsed().as_secs() > 45);
         Ok(())
     });
-    assert!(late().succeeds().ends_with("[8.0] true"));
+    assert_eq!(late().succeeds(), "[8.0] true");
     let mut impatient = late();
     impatient.env("XLA_FLAGS", "--xla_cpu_collective_call_terminate_timeout_seconds=5");
     assert!(!impatient.output().unwrap().status.success(), "the replicas have not had to wait");
