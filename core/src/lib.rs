@@ -3,8 +3,6 @@
 //! Programs use it through the `gradlo` crate. The other gradlo crates build on [`layout`] and
 //! [`functional`].
 
-#![forbid(unsafe_code)]
-
 mod autodiff;
 mod cache;
 mod dtype;
@@ -16,6 +14,7 @@ mod ops;
 mod random;
 mod runtime;
 mod shape;
+mod system;
 mod tensor;
 pub mod tree;
 

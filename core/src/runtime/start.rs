@@ -8,7 +8,7 @@ use gradlo_pjrt::{Client, Plugin, Value, install};
 use super::disk_cache::DiskCache;
 use super::options::Settings;
 use super::{Device, Options, accelerator};
-use crate::{Error, Mesh, Result, ops};
+use crate::{Error, Mesh, Result, ops, system};
 
 const COUNT_OPTION: &str = "cpu_device_count";
 /// XLA aborts the process when a replica has waited this long for the others. Its own 40 seconds
@@ -38,6 +38,7 @@ impl State {
         let mut overrides = BTreeMap::new();
         let is_cpu = client.platform() == "cpu";
         if is_cpu {
+            system::keep_freed_memory();
             // With XNNPACK, replicas that wait in a collective starve the thread pool that the
             // others need. Fast minima and maxima would lose NaN.
             let off = ["xla_cpu_use_xnnpack", "xla_cpu_enable_fast_min_max"];

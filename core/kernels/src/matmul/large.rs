@@ -116,6 +116,7 @@ impl<const V: usize> Blocks<'_, V> {
                     }
                     self.finish(corner, ROWS, width, &steps);
                 } else {
+                    // This copy keeps the other branch from spilling its sums to the stack.
                     let sums = std::hint::black_box(sums);
                     for (sums, (out, _)) in
                         sums.iter().zip(self.0.out(corner, rows.len(), cols.len()))
