@@ -15,6 +15,12 @@ impl Tensor {
         self.broadcast_in(shape, (shape.len().saturating_sub(self.ndim())..shape.len()).collect())
     }
 
+    /// Broadcasts to a shape that starts with this tensor's, as from examples to their classes.
+    #[track_caller]
+    pub(super) fn broadcast_from_start(&self, shape: &[usize]) -> Self {
+        self.broadcast_in(shape, (0..self.ndim()).collect())
+    }
+
     /// Broadcasts with this tensor's axes at the positions `axes` of `shape`, in rising order.
     #[track_caller]
     pub(super) fn broadcast_in(&self, shape: &[usize], axes: Dims) -> Self {

@@ -87,12 +87,12 @@ enum Collective {
 fn reduce<T: Tree>(tree: &T, collective: Collective, axis: Option<&str>) -> T {
     let name = if collective == Collective::Sum { "psum" } else { "pmean" };
     let (mesh, axis) = (graph::mesh(), axis.map(named_axis).transpose().or_panic(name));
+    let asked = axis.or(mesh.as_ref().map(Mesh::all_axes)).unwrap_or(AxisSet::NONE);
     if let (Collective::Sum, Some(mesh)) = (collective, &mesh) {
         let leaves = tree.named_tensors();
-        leaves.iter().try_for_each(|(path, x)| check_summable(x, path, mesh, axis)).or_panic(name);
+        leaves.iter().try_for_each(|(path, x)| check_summable(x, path, mesh, asked)).or_panic(name);
     }
     let _site = SiteGuard::caller();
-    let asked = axis.or(mesh.as_ref().map(Mesh::all_axes)).unwrap_or(AxisSet::NONE);
     let count = |axes| Fixed(mesh.as_ref().map_or(1, |mesh| mesh.count(axes)) as u64);
     tree.map_tensors(|x| {
         let varying = asked & x.ty().varying;
@@ -115,13 +115,7 @@ fn reduce<T: Tree>(tree: &T, collective: Collective, axis: Option<&str>) -> T {
     })
 }
 
-fn check_summable(
-    x: &Tensor,
-    path: &str,
-    mesh: &Mesh,
-    axis: Option<AxisSet>,
-) -> Result<(), String> {
-    let asked = axis.unwrap_or(mesh.all_axes());
+fn check_summable(x: &Tensor, path: &str, mesh: &Mesh, asked: AxisSet) -> Result<(), String> {
     ensure!(
         asked.is_empty() || !(asked & (x.ty().varying | graph::constant_along(x))).is_empty(),
         "{} is already the same on all devices along {:?}, so the sum would only multiply it by \

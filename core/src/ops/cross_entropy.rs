@@ -65,7 +65,7 @@ fn shifted(logits: &Tensor) -> Tensor {
 fn one_hot(labels: &Tensor, shape: &[usize]) -> Tensor {
     let labels = if labels.dtype().size() < 4 { labels.cast(DType::I32) } else { labels.clone() };
     let classes = iota(labels.dtype(), shape, labels.ndim());
-    labels.broadcast_in(shape, (0..labels.ndim()).collect()).equal(classes)
+    labels.broadcast_from_start(shape).equal(classes)
 }
 
 impl Composite for CrossEntropy {
@@ -109,9 +109,7 @@ impl Backward for CrossEntropy {
         let (shape, exps) = (inputs[0].shape(), shifted(inputs[0]).exp());
         let errors =
             &exps / exps.sum_along(KeepDims(-1)) - one_hot(inputs[1], shape).cast(exps.dtype());
-        let scale = |cotangent: &Tensor| {
-            errors * cotangent.broadcast_in(shape, (0..cotangent.ndim()).collect())
-        };
+        let scale = |cotangent: &Tensor| errors * cotangent.broadcast_from_start(shape);
         vec![cotangents[0].as_ref().map(scale), None]
     }
 }

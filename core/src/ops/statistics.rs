@@ -43,8 +43,7 @@ impl Tensor {
         let fusion = Fusion::open();
         let axes = self.ty().varying | mask.ty().varying;
         let (values, mask) = (self.to_float(), mask.widen(axes));
-        let total =
-            mask.broadcast_in(self.shape(), (0..mask.ndim()).collect()).select(values, Fixed(0));
+        let total = mask.broadcast_from_start(self.shape()).select(values, Fixed(0));
         let total = total.sum().all_reduce(axes);
         let marks = mask.cast(total.dtype()).sum().all_reduce(axes);
         let count = marks * Fixed(self.shape()[mask.ndim()..].iter().product::<usize>() as u64);

@@ -72,8 +72,12 @@ impl Tensor {
             ty.len(),
             values.len()
         );
-        let host = Host { is_literal: graph::is_tracing(), ..Host::new(values) };
-        Self::from_parts(ty, Data::Host(host))
+        Self::from_host(ty, Host::new(values))
+    }
+
+    /// Values that are written inside a trace are part of the traced function.
+    fn from_host(ty: Type, host: Host) -> Self {
+        Self::from_parts(ty, Data::Host(Host { is_literal: graph::is_tracing(), ..host }))
     }
 
     /// A tensor of `shape` whose values, zeros at first, `fill` writes in row-major order.
@@ -101,8 +105,10 @@ impl Tensor {
             fill(bytemuck::cast_slice_mut(bytes));
             Ok(())
         });
-        let literal = |host| Data::Host(Host { is_literal: graph::is_tracing(), ..host });
-        Self::from_parts(ty, host.map_or_else(Data::Failed, literal))
+        match host {
+            Ok(host) => Self::from_host(ty, host),
+            Err(error) => Self::failed(ty, error),
+        }
     }
 
     /// A tensor of `shape` that holds `value` everywhere, and has its dtype.
@@ -159,8 +165,7 @@ impl Tensor {
 
     /// A user's number: written into a compiled function, and an argument of an eager operation.
     pub(crate) fn scalar(value: Scalar) -> Self {
-        let host = Host { is_literal: graph::is_tracing(), ..Host::new(value.bytes().to_vec()) };
-        Self::from_parts(Type::new(value.dtype, &[]), Data::Host(host))
+        Self::from_host(Type::new(value.dtype, &[]), Host::new(value.bytes().to_vec()))
     }
 
     /// Outside a trace this fills host memory, which spares a compilation for each shape.
