@@ -38,6 +38,9 @@ pub struct Comparison {
     /// The Python, 3.12 or later, to install the peers with
     #[arg(long)]
     python: Option<PathBuf>,
+    /// Install nothing, and run the peers that this Python has
+    #[arg(long, requires = "python")]
+    installed: bool,
 }
 
 /// Makes the command of one round.
@@ -54,13 +57,18 @@ impl Comparison {
             devices,
             ..self.sizes.clone()
         };
-        ROWS.iter().try_for_each(|&(workload, batch, devices)| {
-            self.steps(workload, &sizes(batch, devices))
-        })?;
+        let devices = if self.sizes.platform == "cpu" { 8 } else { self.sizes.devices };
+        for &(workload, batch, count) in ROWS.iter().filter(|row| row.2 == 1 || row.2 == devices) {
+            self.steps(workload, &sizes(batch, count))?;
+        }
         match self.peers.contains(&Peer::Jax) {
-            true => self.starts(&arguments(Workload::Mlp, &sizes(0, 8))),
+            true => self.starts(&arguments(Workload::Mlp, &sizes(0, devices))),
             false => Ok(()),
         }
+    }
+
+    fn peer(&self, peer: Peer) -> Command {
+        peer.command(self.python.as_deref().filter(|_| self.installed))
     }
 
     fn steps(&self, workload: Workload, sizes: &Sizes) -> anyhow::Result<()> {
@@ -71,11 +79,13 @@ impl Comparison {
                 (Peer::Torch, Workload::Mlp, 1) => &[&[], &["--compile"]],
                 (Peer::Torch, ..) => continue,
             };
-            peer.install(self.python.as_deref())?;
+            if !self.installed {
+                peer.install(self.python.as_deref())?;
+            }
             contenders.extend(
                 variants
                     .iter()
-                    .map(|&flags| Box::new(move || Ok(with(peer.command(), flags))) as _),
+                    .map(|&flags| Box::new(move || Ok(with(self.peer(peer), flags))) as _),
             );
         }
         let arguments = arguments(workload, sizes);
@@ -102,7 +112,7 @@ impl Comparison {
                 }),
                 Box::new(|| {
                     prepare(&jax)?;
-                    Ok(with(Peer::Jax.command(), &["--cache", &jax.to_string_lossy()]))
+                    Ok(with(self.peer(Peer::Jax), &["--cache", &jax.to_string_lossy()]))
                 }),
             ];
             contenders
@@ -155,6 +165,7 @@ fn arguments(workload: Workload, sizes: &Sizes) -> String {
         .map(|name| name.get_name().to_string())
         .into_iter()
         .chain(options)
+        .chain((sizes.platform != "cpu").then(|| format!(" --platform {}", sizes.platform)))
         .collect()
 }
 

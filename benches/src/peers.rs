@@ -41,8 +41,8 @@ impl Peer {
 
     /// The peer's script. It may cache its bytecode, as it would for its users, or it starts
     /// slowly.
-    pub fn command(self) -> Command {
-        let mut command = self.python();
+    pub fn command(self, python: Option<&Path>) -> Command {
+        let mut command = python.map_or_else(|| self.python(), Command::new);
         command.arg("-u").arg(self.file("", "_peer.py")).env_remove("PYTHONDONTWRITEBYTECODE");
         command
     }

@@ -28,9 +28,12 @@ pub struct Sizes {
     /// The length of a sequence, for workloads that have one (256)
     #[arg(long)]
     pub seq: Option<NonZeroUsize>,
-    /// Virtual CPU devices
+    /// Devices, which on the CPU are virtual
     #[arg(long, default_value_t = 1)]
     pub devices: usize,
+    /// cpu, or that of the plugin in GRADLO_PLUGIN, such as cuda
+    #[arg(long, default_value = "cpu")]
+    pub platform: String,
     /// How long to repeat the step; 0 stops after the first
     #[arg(long, default_value_t = 3.0)]
     pub seconds: f64,
@@ -40,15 +43,19 @@ pub struct Sizes {
 pub type Step = Box<dyn FnMut() -> gradlo::Result<()>>;
 
 impl Workload {
-    pub fn prepare(self, sizes: &Sizes) -> gradlo::Result<Step> {
-        let mesh = Mesh::all(&gradlo::init(Options::default().host_device_count(sizes.devices))?);
+    pub fn prepare(self, sizes: &Sizes) -> anyhow::Result<Step> {
+        let host_devices = (sizes.platform == "cpu").then_some(sizes.devices);
+        let runtime = gradlo::init(Options::default().host_device_count(host_devices))?;
+        let found = runtime.platform();
+        anyhow::ensure!(found == sizes.platform, "the plugin is for {found}: set GRADLO_PLUGIN");
+        let mesh = Mesh::new(&runtime.devices(), &[(Mesh::DATA, sizes.devices)])?;
         let batch = |default| sizes.batch.map_or(default, usize::from);
         let rng = &mut Rng::new(0);
-        match self {
+        Ok(match self {
             Self::Mlp => mlp(&mesh, rng, batch(128), sizes.width.map_or(512, usize::from)),
             Self::Eager => eager(rng.uniform([batch(16)])),
             Self::Psum => psum(mesh.shard(&rng.uniform([mesh.size(), batch(8)]))?),
-        }
+        }?)
     }
 }
 
