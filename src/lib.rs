@@ -31,13 +31,15 @@
 //! ```
 
 pub use gradlo_core::{
-    Axes, Borrowed, Collectives, Compiled, DType, Device, Element, Error, ErrorKind, Jit, KeepDims,
-    Loss, Mesh, Operand, Options, Param, Pullback, Result, Rng, Runtime, Sizes, Tensor, Tree,
-    Values, axis_index, device_count, devices, grad, init, jit, jvp, local_device_count,
-    local_devices, process_count, process_index, signature, test_devices, tree, value_and_grad,
-    vjp,
+    At, Axes, Borrowed, ByPath, Collectives, Compiled, Conv, Cost, DType, Device, Element,
+    Ellipsis, Error, ErrorKind, Indices, Interpolation, Jit, KeepDims, Loss, MapAxes, Mesh,
+    NewAxis, Operand, Options, PadMode, Padding, Param, Pullback, Result, Rng, Runtime, Side,
+    Sizes, Step, Tensor, Tree, Triangle, Values, axis_index, bf16, cond, custom_jvp, custom_vjp,
+    device_count, devices, einsum, eval_shape, f16, find_nans, grad, hessian, init, jacfwd, jacrev,
+    jit, jvp, local_device_count, local_devices, process_count, process_index, remat, scan,
+    scan_reverse, signature, test_devices, tree, value_and_grad, vjp, vmap, vmap_along, while_loop,
 };
-pub use gradlo_distributed::{pmap, replicate};
+pub use gradlo_distributed::{Spec, pmap, replicate, shard_map};
 #[doc(inline)]
 pub use {gradlo_datasets as datasets, gradlo_nn as nn, gradlo_optim as optim};
 
@@ -47,12 +49,17 @@ pub mod prelude {
     pub use crate::nn::{Linear, cross_entropy};
     pub use crate::optim::{Optimizer, sgd};
     pub use crate::{
-        Collectives, DType, Jit, KeepDims, Mesh, Options, Param, Rng, Tensor, Tree, axis_index,
-        grad, jit, jvp, pmap, replicate, value_and_grad, vjp,
+        Collectives, DType, Ellipsis, Jit, KeepDims, Mesh, NewAxis, Options, Param, Rng, Spec,
+        Step, Tensor, Tree, axis_index, cond, custom_jvp, custom_vjp, einsum, eval_shape, grad,
+        hessian, jacfwd, jacrev, jit, jvp, pmap, remat, replicate, scan, scan_reverse, shard_map,
+        value_and_grad, vjp, vmap, vmap_along, while_loop,
     };
 }
 
 /// Runs the examples in the manual.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/guide.md"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/transformations.md")]
+#[doc = include_str!("../docs/debugging.md")]
 struct Manual;

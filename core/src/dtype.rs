@@ -4,6 +4,7 @@ use std::fmt;
 
 use bytemuck::{NoUninit, Pod};
 use gradlo_pjrt::ElementType;
+use half::{bf16, f16};
 
 /// A Rust type that a tensor can hold.
 pub trait Element: Sealed + Copy + fmt::Debug + fmt::Display + Send + Sync + 'static {
@@ -63,6 +64,11 @@ macro_rules! conversions {
             Number::Float(value) => Some(value as $type),
             Number::Int(value) => Some(value as $type));
     };
+    (Half, $type:ty) => {
+        conversions!(Float, $type, bits => bits,
+            Number::Float(value) => Some(<$type>::from_f64(value)),
+            Number::Int(value) => Some(<$type>::from_f64(value as f64)));
+    };
     ($kind:ident, $bits_type:ty, $bits:ident => $value:expr, $($number:pat => $from:expr),+) => {
         type Bits = $bits_type;
         fn from_bits($bits: $bits_type) -> Self { $value }
@@ -83,6 +89,8 @@ dtypes! {
     U16: u16, Int, "ui16", U16;
     U32: u32, Int, "ui32", U32;
     U64: u64, Int, "ui64", U64;
+    F16: f16, Half, "f16", F16;
+    Bf16: bf16, Half, "bf16", Bf16;
     F32: f32, Float, "f32", F32;
     F64: f64, Float, "f64", F64;
 }
@@ -91,7 +99,7 @@ dtypes! {
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         with_element!($dtype, $T => $body; Bool bool, I8 i8, I16 i16, I32 i32, I64 i64, U8 u8,
-            U16 u16, U32 u32, U64 u64, F32 f32, F64 f64)
+            U16 u16, U32 u32, U64 u64, F16 half::f16, Bf16 half::bf16, F32 f32, F64 f64)
     };
     ($dtype:expr, $T:ident => $body:expr; $($variant:ident $type:ty),*) => {
         match $dtype { $($crate::DType::$variant => { type $T = $type; $body })* }
@@ -107,12 +115,21 @@ impl DType {
 
     /// Whether this is a floating-point type, and so has derivatives.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F64)
+        matches!(self, Self::F16 | Self::Bf16 | Self::F32 | Self::F64)
     }
 
     /// Whether this is a signed or unsigned integer type.
     pub const fn is_integer(self) -> bool {
         !self.is_float() && !matches!(self, Self::Bool)
+    }
+
+    pub(crate) const fn is_unsigned(self) -> bool {
+        matches!(self, Self::U8 | Self::U16 | Self::U32 | Self::U64)
+    }
+
+    /// The dtype that long sums and products of this one are kept in.
+    pub(crate) const fn accumulator(self) -> Self {
+        if matches!(self, Self::F16 | Self::Bf16) { Self::F32 } else { self }
     }
 
     pub(crate) const fn mlir(self) -> &'static str {
@@ -158,6 +175,22 @@ impl Scalar {
         let lowest =
             if dtype.is_float() { Number::Float(f64::NEG_INFINITY) } else { most_negative };
         Self::new(lowest, dtype).unwrap_or(Self::zero(dtype))
+    }
+
+    /// The value that no other is above.
+    pub fn highest(dtype: DType) -> Self {
+        let bits = 8 * dtype.size() - usize::from(!dtype.is_unsigned());
+        let highest = match dtype {
+            DType::Bool => Number::Bool(true),
+            _ if dtype.is_float() => Number::Float(f64::INFINITY),
+            _ => Number::Int((1 << bits) - 1),
+        };
+        Self::new(highest, dtype).expect("it is in range")
+    }
+
+    /// 1, or `true`.
+    pub fn one(dtype: DType) -> Self {
+        Self::new(Number::Int(1), dtype).unwrap_or(Self::of(true))
     }
 
     /// Gives a number a dtype. Only an integer may change its kind, and only to a float.

@@ -16,15 +16,21 @@ mod runtime;
 mod shape;
 mod system;
 mod tensor;
+mod transform;
 pub mod tree;
 
-pub use autodiff::{Borrowed, Loss, Pullback, grad, jvp, value_and_grad, vjp};
+pub use autodiff::{Loss, Pullback, grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use gradlo_macros::Tree;
-pub use jit::{Compiled, Jit, jit, layout, signature};
+pub use graph::find_nans;
+pub use half::{bf16, f16};
+pub use jit::{Compiled, Cost, Jit, jit, layout, signature};
 pub use mesh::Mesh;
-pub use ops::{Collectives, Operand, Sizes, axis_index};
+pub use ops::{
+    At, Collectives, Conv, Ellipsis, Indices, Interpolation, NewAxis, Operand, PadMode, Padding,
+    Side, Sizes, Step, Triangle, axis_index, einsum,
+};
 pub use random::Rng;
 pub use runtime::{
     Device, Options, Runtime, device_count, devices, init, local_device_count, local_devices,
@@ -32,7 +38,11 @@ pub use runtime::{
 };
 pub use shape::{Axes, KeepDims};
 pub use tensor::{Tensor, Values};
-pub use tree::{Param, Tree};
+pub use transform::{
+    ByPath, MapAxes, cond, custom_jvp, custom_vjp, eval_shape, remat, scan, scan_reverse, vmap,
+    vmap_along, while_loop,
+};
+pub use tree::{Borrowed, Param, Tree};
 
 /// The operations behind the layers and losses, as functions of tensors.
 pub mod functional {

@@ -84,11 +84,20 @@ impl Mesh {
     pub fn shard<T: Tree>(&self, batch: &T) -> Result<T> {
         let placed = crate::tree::Walk::named(batch).leaves.into_iter().map(|leaf| {
             let split = leaf.tensor.ndim() > 0 && !leaf.is_key && leaf.param.is_none();
-            let sharding = Sharding { mesh: self.clone(), split };
+            let sharding = if split { Sharding::rows(self) } else { Sharding::whole(self) };
             sharding.check(leaf.tensor, &leaf.path)?;
             leaf.tensor.placed(&sharding)
         });
         Ok(crate::tree::refilled(batch, placed.collect::<Result<Vec<_>>>()?))
+    }
+
+    pub(crate) fn is_on_cpu(&self) -> bool {
+        self.0.devices[0].platform() == "cpu"
+    }
+
+    /// A replica's row-major position along `set`.
+    pub(crate) fn position(&self, replica: usize, set: AxisSet) -> usize {
+        self.strides(set).fold(0, |at, (size, stride)| at * size + replica / stride % size)
     }
 
     pub(crate) fn all_axes(&self) -> AxisSet {
@@ -155,6 +164,11 @@ impl AxisSet {
 
     pub fn is_empty(self) -> bool {
         self == Self::NONE
+    }
+
+    /// Whether all of these axes come before all of `other` in the mesh.
+    pub fn precedes(self, other: Self) -> bool {
+        self.indices().all(|first| other.indices().all(|second| first < second))
     }
 
     fn indices(self) -> impl Iterator<Item = usize> {

@@ -74,6 +74,29 @@ impl Type {
         Ok(())
     }
 
+    pub fn check_number(&self) -> Result<(), String> {
+        ensure!(self.dtype != DType::Bool, "needs numbers, not {self}: cast it first");
+        Ok(())
+    }
+
+    pub fn check_integer(&self) -> Result<(), String> {
+        ensure!(self.dtype.is_integer(), "needs integers, not {self}: cast it first");
+        Ok(())
+    }
+
+    /// Checks that the last two axes can be those of matrices.
+    pub fn check_matrix(&self) -> Result<(), String> {
+        ensure!(self.rank() >= 2, "needs at least 2 axes, not {self}");
+        Ok(())
+    }
+
+    /// The same with another size along `axis`.
+    pub fn resized(&self, axis: usize, size: usize) -> Self {
+        let mut resized = self.clone();
+        resized.shape[axis] = size;
+        resized
+    }
+
     pub fn check_same_dtype(&self, other: &Self) -> Result<(), String> {
         let hint = match self.dtype.is_float() && other.dtype.is_float() {
             true => " (a Rust literal such as 0.5 is f64; write 0.5f32)",
@@ -93,6 +116,11 @@ impl Type {
         resolved
             .filter(|&axis| axis < self.rank())
             .ok_or_else(|| format!("{self} has no axis {axis}"))
+    }
+
+    /// The axes that are not among `axes`.
+    pub fn other_axes(&self, axes: &[usize]) -> Dims {
+        (0..self.rank()).filter(|axis| !axes.contains(axis)).collect()
     }
 
     /// Resolves distinct axes, in the given order.
@@ -125,6 +153,17 @@ pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Option<Dims> {
         }
     }
     Some(shape)
+}
+
+/// The shape that all broadcast to.
+pub(crate) fn broadcast_all(types: &[&Type]) -> Result<Dims, String> {
+    types.iter().try_fold(Dims::new(), |so_far, ty| broadcast(&so_far, &ty.shape)).ok_or_else(
+        || {
+            let types: Vec<_> = types.iter().map(ToString::to_string).collect();
+            let rule = "counted from the last axis, sizes must be equal or 1";
+            format!("cannot broadcast {}: {rule}", types.join(" with "))
+        },
+    )
 }
 
 /// The axes to reduce: one, such as `-1`, or several, such as `[0, 2]`. Negative ones count from

@@ -14,7 +14,7 @@ use gradlo_core::{Compiled, Error, ErrorKind, Mesh, Result};
 /// # use gradlo::prelude::*;
 /// gradlo::init(Options::default().host_device_count(8))?;
 /// let squares = pmap(|x: Tensor| &x * &x).call(Tensor::arange(8))?;
-/// assert_eq!(squares.to_string(), "[0, 1, 4, 9, 16, 25, 36, 49]");
+/// assert_eq!(squares.to_vec::<i32>()?, [0, 1, 4, 9, 16, 25, 36, 49]);
 /// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
@@ -24,6 +24,10 @@ pub fn pmap<'f, A, R>(function: impl Traceable<A, R> + 'f) -> Compiled<'f, A, R>
 
 struct Pmap;
 
+fn is_mapped(leaf: &Leaf) -> bool {
+    leaf.is_owned && !leaf.is_key && !leaf.shape.is_empty()
+}
+
 impl Layout for Pmap {
     fn name(&self) -> &'static str {
         "pmap"
@@ -31,7 +35,7 @@ impl Layout for Pmap {
 
     fn mesh(&self, arguments: &[Leaf]) -> Result<Mesh> {
         let mistake = |message: String| Err(Error::new(ErrorKind::Usage, message));
-        let mut mapped = arguments.iter().filter(|leaf| self.argument(leaf) == Split::Stack);
+        let mut mapped = arguments.iter().filter(|leaf| is_mapped(leaf));
         let Some(first) = mapped.next() else {
             return mistake(
                 "there is nothing to map: take a tensor that has a first axis by value".into(),
@@ -43,15 +47,11 @@ impl Layout for Pmap {
         Mesh::new(&gradlo_core::devices()?, &[(Mesh::DATA, first.shape[0])])
     }
 
-    fn argument(&self, leaf: &Leaf) -> Split {
-        if leaf.is_owned && !leaf.is_key && !leaf.shape.is_empty() {
-            Split::Stack
-        } else {
-            Split::Whole
-        }
+    fn argument(&self, leaf: &Leaf) -> Result<Split> {
+        Ok(if is_mapped(leaf) { Split::Stack } else { Split::Whole })
     }
 
-    fn result(&self, leaf: &Leaf) -> Split {
-        if leaf.is_key { Split::Whole } else { Split::Stack }
+    fn result(&self, leaf: &Leaf) -> Result<Split> {
+        Ok(if leaf.is_key { Split::Whole } else { Split::Stack })
     }
 }

@@ -53,11 +53,11 @@ impl Layout for Replicate {
         Err(Error::new(ErrorKind::Usage, mistake))
     }
 
-    fn argument(&self, leaf: &Leaf) -> Split {
-        if has_batch_axis(leaf) { Split::Rows } else { Split::Whole }
+    fn argument(&self, leaf: &Leaf) -> Result<Split> {
+        Ok(if has_batch_axis(leaf) { Split::Rows } else { Split::Whole })
     }
 
-    fn result(&self, leaf: &Leaf) -> Split {
-        if leaf.is_per_replica && has_batch_axis(leaf) { Split::Rows } else { Split::Whole }
+    fn result(&self, leaf: &Leaf) -> Result<Split> {
+        Ok(if leaf.is_per_replica && has_batch_axis(leaf) { Split::Rows } else { Split::Whole })
     }
 }

@@ -1,8 +1,7 @@
 //! What the tests share: stored references, comparisons, and a small model.
 
-use std::cell::Cell;
-use std::panic::{AssertUnwindSafe, Location, catch_unwind};
-use std::sync::{LazyLock, Once};
+use std::panic::Location;
+use std::sync::LazyLock;
 
 use gradlo::prelude::*;
 use serde_json::Value;
@@ -70,21 +69,9 @@ pub fn assert_error<T>(result: gradlo::Result<T>, parts: &[&str]) {
 /// Checks that `body` panics with `message` in its text, and blames the caller's file.
 #[track_caller]
 pub fn assert_panics<T>(message: &str, body: impl FnOnce() -> T) {
-    thread_local!(static BLAMED: Cell<Option<String>> = const { Cell::new(None) });
-    static HOOK: Once = Once::new();
-    HOOK.call_once(|| {
-        let default = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            BLAMED.set(panic.location().map(|location| location.file().into()));
-            default(panic);
-        }));
-    });
-    let panic = catch_unwind(AssertUnwindSafe(body)).err().expect("there was no panic");
-    let text = panic
-        .downcast_ref::<String>()
-        .map_or_else(|| *panic.downcast_ref().unwrap(), String::as_str);
+    let (text, place) = crate::panics::caught(body).err().expect("there was no panic");
     assert!(text.contains(message), "{text:?} lacks {message:?}");
-    assert_eq!(BLAMED.take().unwrap(), Location::caller().file(), "{text}");
+    assert!(place.starts_with(Location::caller().file()), "{text} blames {place}");
 }
 
 #[derive(Clone, Tree)]

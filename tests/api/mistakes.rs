@@ -27,7 +27,7 @@ fn shapes() {
     assert_panics("names axis 1 of f32[32, 784] twice", || x.mean_along([1, -1]));
     assert_panics("must name each of the 2 axes", || x.transpose([0]));
     assert_panics("max: f32[0] is empty", || Tensor::zeros([0]).max());
-    assert_panics("argmax: axis 0 of f32[0]", || Tensor::zeros([0]).argmax(0));
+    assert_panics("argmax: axis 0 of f32[0] is empty", || Tensor::zeros([0]).argmax(0));
     assert_panics("their other sizes differ", || Tensor::concat([&x, &Tensor::zeros([32, 1])], 0));
     assert_panics("leading sizes of f32[32, 784]", || x.masked_mean(&Tensor::full([784], true)));
     assert_panics("f32[2, 2] needs 4 values, not 3", || Tensor::from_vec(vec![0f32; 3], [2, 2]));

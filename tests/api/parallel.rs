@@ -85,7 +85,7 @@ fn collectives_follow_the_named_axes() {
         &["same along [\"rows\"]"],
     );
     assert_panics("has no axis \"depth\"", || replicate(&grid, || axis_index("depth")).call());
-    assert_panics("outside replicate and pmap", || axis_index("rows"));
+    assert_panics("outside replicate, pmap and shard_map", || axis_index("rows"));
 }
 
 #[test]

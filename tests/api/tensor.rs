@@ -14,7 +14,7 @@ fn every_dtype_goes_to_the_device_and_back() {
             assert_eq!(found.map(|x| x.item::<$type>().unwrap()), [ends[0], ends[1], ends[1]]);
         )*};
     }
-    round_trips!(i8, i16, i32, i64, u8, u16, u32, u64, f32, f64);
+    round_trips!(i8, i16, i32, i64, u8, u16, u32, u64, gradlo::f16, gradlo::bf16, f32, f64);
     assert!(Tensor::new([false, true]).max().item::<bool>().unwrap());
 }
 
@@ -29,11 +29,86 @@ fn constants_reach_the_program_exactly() {
 }
 
 #[test]
-fn prints_like_nested_lists() {
-    assert_eq!(format!("{:?}", Tensor::new([[1, 2], [3, 4]])), "i32[2, 2] [[1, 2],\n [3, 4]]");
+fn prints_in_columns() {
+    assert_eq!(
+        format!("{:?}", Tensor::new([[1, 20], [3, 4]])),
+        "i32[2, 2]\n[[ 1, 20],\n [ 3,  4]]"
+    );
     assert_eq!(format!("{:.2}", Tensor::from(0.126)), "0.13");
-    assert_eq!(Tensor::arange(2000).to_string(), "[0, 1, 2, ..., 1997, 1998, 1999]");
+    assert_eq!(format!("{:5.1}", Tensor::new([0.26f32])), "[  0.3]");
+    assert_eq!(Tensor::new(0.1 + 0.2).to_string(), "0.30000000000000004");
+    assert_eq!(Tensor::new([0.1, f32::NAN, -1.0]).to_string(), "[ 0.1,  NaN, -1.0]");
+    assert_eq!(Tensor::new([1.5e-7f32, 20.0]).to_string(), "[1.5e-7,  2.0e1]");
+    assert_eq!(Tensor::new([0.1f32]).cast(DType::Bf16).to_string(), "[0.1]");
+    assert_eq!(Tensor::new([[[true]], [[false]]]).to_string(), "[[[ true]],\n\n [[false]]]");
+    assert_eq!(Tensor::arange(2000).to_string(), "[   0,    1,    2, ..., 1997, 1998, 1999]");
+    assert_eq!(Tensor::zeros([2000, 1]).to_string().lines().nth(3), Some(" ...,"));
+    let long = Tensor::arange(100).to_string();
+    assert!(long.lines().count() == 6 && long.lines().all(|line| line.len() <= 75), "{long}");
     assert_eq!(Tensor::zeros([0, 3]).to_string(), "[]");
+}
+
+#[test]
+fn goes_to_and_from_slices_and_arrays() {
+    let x = Tensor::from_slice(&[1, 2, 3, 4, 5, 6], [3, 2]).matrix_transpose();
+    assert_eq!(x.to_array::<[[i32; 3]; 2]>().unwrap(), [[1, 3, 5], [2, 4, 6]]);
+    assert_error(x.to_array::<[[i32; 2]; 3]>(), &["i32[2, 3]", "[3, 2]"]);
+}
+
+/// Added one by one in their own precision, ones would stop at 256 in bf16 and at 2048 in f16.
+#[test]
+fn half_precision_accumulates_in_f32() {
+    for dtype in [DType::F16, DType::Bf16] {
+        let ones = Tensor::ones([4096]).cast(dtype);
+        let (column, first) = (ones.reshape([1, 4096, 1]), Tensor::full([4096], 0));
+        let totals = [
+            ones.sum(),
+            ones.matmul(&ones),
+            ones.cumsum(0).slice(-1),
+            ones.window_sum([4096], [1], 0),
+            column.conv(&column.reshape([4096, 1, 1]), &Default::default()),
+            ones.slice(..1).zeros_like().at(&first).add(&ones),
+            grad(&ones.slice(0), |x| x.broadcast_to([4096]).vecdot(&ones)),
+            (&ones * 4096).mean(),
+        ];
+        for total in totals {
+            assert_eq!((total.dtype(), values(&total)), (dtype, vec![4096.0]));
+        }
+    }
+}
+
+#[test]
+fn large_values_do_not_spoil_statistics() {
+    let x = Tensor::new([1e4f32, 1e4 + 1.0, 1e4 + 2.0]);
+    assert!((values(&x.var())[0] - 2.0 / 3.0).abs() < 1e-6);
+    assert!((values(&x.logsumexp())[0] - 10_002.407_6).abs() < 2e-3);
+    assert_eq!(values(&Tensor::new([0.0f32, -1e4]).log_softmax(0)), [0.0, -1e4]);
+    assert_eq!(values(&Tensor::from(3e30).hypot(4e30f32)), [f64::from(5e30f32)]);
+    assert_eq!(values(&grad(&Tensor::zeros([2]), |x| x.norm())), [0.0, 0.0]);
+}
+
+#[test]
+fn integers_keep_all_their_bits() {
+    assert_eq!(Tensor::new(3u64).pow(40).item::<u64>().unwrap(), 3u64.pow(40));
+    assert_eq!(Tensor::new(3i32).pow(70).item::<i32>().unwrap(), 3i32.wrapping_pow(70));
+    assert_eq!(values(&Tensor::new([1, -1, 2]).pow(-3)), [1.0, -1.0, 0.0]);
+    let (a, b) = (Tensor::new([i64::MAX, i64::MIN + 1]), Tensor::new([-10i64, 10]));
+    let floored = [-922_337_203_685_477_581i64; 2];
+    assert_eq!(a.floor_divide(&b).to_vec::<i64>().unwrap(), floored);
+    assert_eq!(values(&a.remainder(&b)), [-3.0, 3.0]);
+    let close = Tensor::new([u64::MAX, u64::MAX - 1, 0]);
+    assert_eq!(
+        (values(&close.argsort(0)), values(&close.top_k(1).1)),
+        (vec![2.0, 1.0, 0.0], vec![0.0])
+    );
+}
+
+#[test]
+fn a_matrix_that_is_not_positive_definite_has_a_nan_factor() {
+    let both = Tensor::new([[[1.0f32, 2.0], [2.0, 1.0]], [[4.0, 0.0], [0.0, 9.0]]]);
+    let factors = values(&both.cholesky());
+    assert!([0, 2, 3].iter().all(|&at| factors[at].is_nan()) && factors[1] == 0.0, "{factors:?}");
+    assert_eq!(factors[4..], [2.0, 0.0, 0.0, 3.0]);
 }
 
 #[test]

@@ -1,8 +1,7 @@
-"""Write jax.json, the values that the tests expect. Needs the packages in benches/peers/jax.txt."""
+"""Write jax.json, the values that tests/api expects. Needs the packages in benches/peers/jax.txt."""
 
 import json
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,52 +14,6 @@ from jax import Array
 jax.config.update("jax_enable_x64", True)
 
 Shape = tuple[int, ...]
-LABELS = np.array([[0, 3, 1], [2, 2, 0]])
-MASK = np.array([True, False, True])
-cross_entropy = optax.softmax_cross_entropy_with_integer_labels
-
-# tests/api/ops.rs has the same operations under the same names, and takes the shapes from here.
-OPS: dict[str, tuple[list[Shape], Callable[..., Array]]] = {
-    "add": ([(2, 1, 3), (4, 1)], lambda a, b: a + b),
-    "subtract": ([(3,), (2, 3)], lambda a, b: a - b),
-    "multiply": ([(2, 3), ()], lambda a, b: a * b),
-    "divide": ([(2, 3), (2, 1)], lambda a, b: a / (b + 2)),
-    "negate": ([(3,)], lambda x: -x),
-    "numbers_on_either_side": ([(3,)], lambda x: (1 - x) * 0.1 + 2.5 / (x + 3)),
-    "exp": ([(4,)], jnp.exp),
-    "log": ([(4,)], lambda x: jnp.log(x + 2)),
-    "sqrt": ([(4,)], lambda x: jnp.sqrt(x + 2)),
-    "tanh": ([(4,)], jnp.tanh),
-    "relu": ([(7,)], lambda x: jax.nn.relu(x) * x),
-    "select": ([(2, 3), (3,)], lambda a, b: jnp.where(a > b, a * a, b)),
-    "compare": (
-        [(6,), (6,)],
-        lambda a, b: a * (((a < b) & (a >= -0.5)) | ((a <= 0) ^ (b != b)) | (a == b)),
-    ),
-    "cast": ([(5,)], lambda x: (x * 3.3).astype(jnp.int32) * x),
-    "reshape": ([(2, 3, 2)], lambda x: x.reshape(-1, 4)),
-    "transpose": ([(2, 3, 4)], lambda x: x.transpose(2, 0, 1)),
-    "broadcast_to": ([(3, 1)], lambda x: jnp.broadcast_to(x, (2, 3, 2))),
-    "slice_along": ([(2, 5)], lambda x: x[:, 1:4]),
-    "concat": ([(2, 1), (2, 3)], lambda a, b: jnp.concat([a, jnp.ones((2, 2)), b, a], axis=1)),
-    "sum": ([(2, 3)], lambda x: (x * x).sum()),
-    "sum_along": ([(2, 3, 2)], lambda x: x.sum((2, 0), keepdims=True)),
-    "sum_of_nothing": ([(0, 3), (3,)], lambda a, b: (a * b).sum(0) + b),
-    "max": ([(2, 3)], lambda x: x.max()),
-    "max_along": ([(3, 4)], lambda x: x.max(0)),
-    "max_of_ties": ([(3,), (3,)], lambda a, b: jnp.concat([a, a, b - 3]).max()),
-    "mean": ([(2, 3)], lambda x: x.mean()),
-    "mean_along": ([(2, 3)], lambda x: x.mean(-1)),
-    "masked_mean": ([(3, 2)], lambda x: (x * x)[MASK].mean()),
-    "argmax": ([(3, 4)], lambda x: x.argmax(1).astype(x.dtype) * x.sum()),
-    "matmul": ([(3, 4), (4, 2)], jnp.matmul),
-    "matmul_batched": ([(2, 1, 2, 3), (2, 3, 2)], jnp.matmul),
-    "matmul_vectors": ([(3,), (2, 3, 4), (4,)], lambda a, b, c: a @ b @ c),
-    "matmul_empty": ([(2, 0), (0, 3)], jnp.matmul),
-    "dense_with_relu": ([(2, 3, 4), (4, 2), (2,)], lambda x, w, b: jax.nn.relu(x @ w + b) ** 2),
-    "dense_vector": ([(4,), (4, 3), (3,)], lambda x, w, b: jnp.tanh(x @ w + b)),
-    "cross_entropy_of_labels": ([(2, 3, 4)], lambda x: cross_entropy(3 * x, LABELS)),
-}
 
 
 def wave(shape: Shape, phase: int) -> Array:
@@ -70,13 +23,6 @@ def wave(shape: Shape, phase: int) -> Array:
 
 def flat(array: Array) -> list[float]:
     return [float(f"{value:.13g}") for value in array.ravel().tolist()]
-
-
-def op(shapes: list[Shape], function: Callable[..., Array]) -> dict[str, Any]:
-    inputs = [wave(shape, phase) for phase, shape in enumerate(shapes)]
-    value, pullback = jax.vjp(function, *inputs)
-    gradients = [flat(gradient) for gradient in pullback(wave(value.shape, 10))]
-    return {"inputs": shapes, "shape": value.shape, "value": flat(value), "gradients": gradients}
 
 
 def draws(seed: int) -> dict[str, Any]:
@@ -91,6 +37,61 @@ def draws(seed: int) -> dict[str, Any]:
         "normal": flat(jax.random.normal(second, (21,), jnp.float32)),
         "on_devices": flat(jnp.stack(each)),
     }
+
+
+def samplers() -> dict[str, Any]:
+    """Draw from one generator with each sampler in turn, and then under vmap and scan."""
+    state = jax.random.fold_in(jax.random.key(11), 5)
+
+    def key() -> Array:
+        nonlocal state
+        state, drawn = jax.random.split(state)
+        return drawn
+
+    def uniform(own: Array) -> Array:
+        return jax.random.uniform(jax.random.split(own)[1], (2,), jnp.float32)
+
+    random, logits = jax.random, wave((6, 4), 0).astype(jnp.float32)
+    drawn = {
+        "bits": random.bits(key(), (2, 5), jnp.uint32),
+        "truncated_normal": random.truncated_normal(key(), -0.5, 2.0, (9,), jnp.float32),
+        "bernoulli": random.bernoulli(key(), jnp.float32(0.3), (20,)),
+        "integers": random.randint(key(), (12,), -7, 1000, jnp.int32),
+        "categorical": random.categorical(key(), logits),
+        "permutation": random.permutation(key(), 2000)[:10],
+        "split": uniform(key()),
+        "vmap": jax.vmap(uniform)(random.split(key(), 3)),
+        "scan": jnp.stack([random.uniform(key(), (2,), jnp.float32) for _ in range(3)]),
+    }
+    return {name: flat(values) for name, values in drawn.items()}
+
+
+def models() -> dict[str, Any]:
+    """Return what tests/api/models.rs computes, for a batch of 16."""
+    weights = [wave((3, 4), 0), wave((4, 4), 1), wave((4,), 2)]
+    x, sequences = wave((16, 3), 3), wave((16, 5, 3), 4)
+
+    def critic(w: list[Array], x: Array) -> Array:
+        return jnp.tanh(jnp.tanh(x @ w[0]) @ w[1]) @ w[2]
+
+    def penalty(w: list[Array]) -> Array:
+        slopes = jax.grad(lambda x: critic(w, x).sum())(x)
+        return ((jnp.linalg.norm(slopes, axis=-1) - 1) ** 2).mean()
+
+    def recurrent(w: list[Array]) -> Array:
+        def step(hidden: Array, x: Array) -> tuple[Array, Array]:
+            hidden = jnp.tanh(x @ w[0] + hidden @ w[1])
+            return hidden, hidden @ w[2]
+
+        last, outputs = jax.lax.scan(step, jnp.zeros((16, 4)), sequences.swapaxes(0, 1))
+        return (outputs**2).mean() + last.mean()
+
+    results = {
+        "per_example": jax.vmap(jax.grad(lambda w, x: critic(w, x) ** 2), (None, 0))(weights, x),
+        "penalty": jax.value_and_grad(penalty)(weights),
+        "recurrent": jax.value_and_grad(recurrent)(weights),
+    }
+    return {name: list(map(flat, jax.tree.leaves(tree))) for name, tree in results.items()}
 
 
 def far_draws() -> list[float]:
@@ -112,7 +113,8 @@ def descent(optimizer: optax.GradientTransformation) -> list[float]:
 if __name__ == "__main__":
     entries = {
         "made_with": f"jax {jax.__version__}, optax {optax.__version__}",
-        **{f"op {name}": op(*case) for name, case in OPS.items()},
+        "models": models(),
+        "samplers": samplers(),
         "random": [draws(0), draws(2**40 + 7)],
         "random far": far_draws(),
         "sgd": descent(optax.sgd(0.05)),

@@ -5,22 +5,27 @@
 //! tangents as a linear graph, and transposes it. Both only apply more operations, so they nest.
 
 mod forward;
+mod jacobian;
 mod reverse;
 
-pub(crate) use forward::tangents_of;
-use reverse::Linear;
+use forward::Path;
+pub(crate) use forward::{Tangents, or_zeros, tangent_of, with_tangents};
+pub use jacobian::{hessian, jacfwd, jacrev};
+pub(crate) use reverse::{Backward, Linear, Pull, Reverse, only, spread};
 
-use crate::error::{OrPanic, ensure};
-use crate::graph::{Fusion, SiteGuard, Tape};
+use crate::error::ensure;
+use crate::graph::{self, Tape};
 use crate::mesh::AxisSet;
-use crate::tree::{self, WalkMut};
-use crate::{Tensor, Tree};
+use crate::ops::Fixed;
+use crate::transform::transform;
+use crate::tree::{self, Walk};
+use crate::{Borrowed, Tensor, Tree};
 
 /// The value of a scalar function at `at`, and its gradient: a tree like `at`, with zeros for
 /// tensors that are not floats.
 ///
-/// Pass `&at`, or `&mut at` if the function changes it; the changes are kept. The function may
-/// return `(loss, more)`, of which only the loss is differentiated.
+/// Pass `&at`, `&mut at` if the function changes it, or a tuple of those; the changes are kept. The
+/// function may return `(loss, more)`, of which only the loss is differentiated.
 ///
 /// Inside `replicate` or `pmap`, a loss that differs between devices stands for its mean over
 /// them, so `gradient.pmean()` is the gradient for the whole batch. A loss that is the same on all
@@ -38,10 +43,7 @@ pub fn value_and_grad<B: Borrowed, L: Loss>(
     at: B,
     function: impl FnOnce(B::Lent<'_>) -> L,
 ) -> (L, B::Tree) {
-    let fusion = Fusion::open_remembering();
-    let (value, gradient) = differentiate(at, function);
-    fusion.close_all();
-    (value, gradient)
+    transform("grad", || differentiate(at, function))
 }
 
 /// The gradient alone. See [`value_and_grad`].
@@ -54,29 +56,38 @@ pub fn value_and_grad<B: Borrowed, L: Loss>(
 /// ```
 #[track_caller]
 pub fn grad<B: Borrowed>(at: B, function: impl FnOnce(B::Lent<'_>) -> Tensor) -> B::Tree {
-    let fusion = Fusion::open_remembering();
-    let (_, gradient) = differentiate(at, function);
-    fusion.close_all();
-    gradient
+    transform("grad", || Ok(differentiate(at, function)?.1))
 }
 
-#[track_caller]
 fn differentiate<B: Borrowed, L: Loss>(
     at: B,
     function: impl FnOnce(B::Lent<'_>) -> L,
-) -> (L, B::Tree) {
-    let Recorded { tape, sources, like, result } = record("grad", at, function);
-    let loss = result.loss();
-    check_loss(loss).or_panic("grad");
-    let _site = SiteGuard::caller();
-    let one = crate::ops::constant(crate::dtype::Scalar::of(1)).cast(loss.dtype());
-    let gradient = Linear::new(&tape, &sources, &[loss], loss.ty().varying).transpose(&[&one]);
-    (result, tree::refilled(&like, gradient))
+) -> Result<(L, B::Tree), String> {
+    let Recorded { tape, sources, like, result } = record(at, function)?;
+    let gradient = gradient(&tape, &sources, &like, result.loss())?;
+    Ok((result, tree::refilled(&like, gradient)))
 }
 
-fn check_loss(loss: &Tensor) -> Result<(), String> {
+fn gradient(
+    tape: &Tape,
+    sources: &[Tensor],
+    like: &dyn Tree,
+    loss: &Tensor,
+) -> Result<Vec<Tensor>, String> {
     ensure!(loss.ndim() == 0, "the loss is {}, not a scalar: take its mean or sum", loss.ty());
-    loss.ty().check_float()
+    loss.ty().check_float()?;
+    let linear = Linear::new(tape, sources, &[loss], loss.ty().varying)?;
+    let gradient = linear.transpose(&[Some(loss.ones_like())]);
+    let Some(scope) = graph::scope() else { return Ok(gradient) };
+    // A shard has been given the sum over the devices' losses, and no pmean will touch it.
+    let finish = |(part, leaf): (Tensor, tree::Leaf)| match scope
+        .mesh
+        .count(scope.sharded_along(leaf.param) & loss.ty().varying)
+    {
+        1 => part,
+        devices => part / Fixed(devices as u64),
+    };
+    Ok(gradient.into_iter().zip(Walk::unnamed(like).leaves).map(finish).collect())
 }
 
 /// The value of a function at `at`, and its derivative in the direction `tangent`, a tree like
@@ -94,24 +105,17 @@ pub fn jvp<B: Borrowed, R: Tree>(
     tangent: &B::Tree,
     function: impl FnOnce(B::Lent<'_>) -> R,
 ) -> (R, R) {
-    check_direction(at.tree(), tangent, "tangent", "point").or_panic("jvp");
-    let directions = tree::tensors(tangent);
-    let fusion = Fusion::open_remembering();
-    let (result, derivative) = {
-        let Recorded { tape, sources, result, .. } = record("jvp", at, function);
-        let _site = SiteGuard::caller();
-        let directions =
-            sources.iter().zip(directions).map(|(at, to)| Some(to.widen(at.ty().varying)));
+    transform("jvp", || {
+        check_direction(&at.copy(), tangent, "tangent", "point")?;
+        let Recorded { tape, sources, result, .. } = record(at, function)?;
+        let directions = sources.iter().zip(tree::tensors(tangent));
+        let directions = directions.map(|(at, to)| Some(to.widen(at.ty().varying))).collect();
         let outputs = tree::tensors(&result);
-        let tangents = forward::push(&tape, &sources, directions.collect(), &outputs);
-        let or_zeros = |(tangent, output): (Option<Tensor>, &Tensor)| {
-            tangent.unwrap_or_else(|| output.zeros_like())
-        };
-        let derivative = tree::refilled(&result, tangents.into_iter().zip(outputs).map(or_zeros));
-        (result, derivative)
-    };
-    fusion.close_all();
-    (result, derivative)
+        let tangents = Path::new(&tape, &sources, &outputs)?.forward(directions);
+        let tangents = tangents.iter().zip(outputs).map(|(dy, y)| or_zeros(dy, y));
+        let derivative = tree::refilled(&result, tangents);
+        Ok((result, derivative))
+    })
 }
 
 /// The value of a function at `at`, and the [`Pullback`] that multiplies by its Jacobian from the
@@ -131,16 +135,12 @@ pub fn vjp<B: Borrowed, R: Tree>(
     at: B,
     function: impl FnOnce(B::Lent<'_>) -> R,
 ) -> (R, Pullback<B::Tree, R>) {
-    let fusion = Fusion::open_remembering();
-    let (result, pullback) = {
-        let Recorded { tape, sources, like, result } = record("vjp", at, function);
-        let _site = SiteGuard::caller();
-        let linear = Linear::new(&tape, &sources, &tree::tensors(&result), AxisSet::NONE);
+    transform("vjp", || {
+        let Recorded { tape, sources, like, result } = record(at, function)?;
+        let linear = Linear::new(&tape, &sources, &tree::tensors(&result), AxisSet::NONE)?;
         let pullback = Pullback { linear, input: like, output: result.map_tensors(Tensor::hollow) };
-        (result, pullback)
-    };
-    fusion.close_all();
-    (result, pullback)
+        Ok((result, pullback))
+    })
 }
 
 /// Maps a cotangent of a function's result `R` to one of its input `T`. Made by [`vjp`].
@@ -154,12 +154,11 @@ impl<T: Tree, R: Tree> Pullback<T, R> {
     /// The cotangent of the input, for one that is like the result.
     #[track_caller]
     pub fn call(&self, cotangent: &R) -> T {
-        check_direction(&self.output, cotangent, "cotangent", "result").or_panic("vjp");
-        let cotangents = tree::tensors(cotangent);
-        let (_site, fusion) = (SiteGuard::caller(), Fusion::open_remembering());
-        let pulled = tree::refilled(&self.input, self.linear.transpose(&cotangents));
-        fusion.close_all();
-        pulled
+        transform("vjp", || {
+            check_direction(&self.output, cotangent, "cotangent", "result")?;
+            let given: Tangents = tree::cloned(cotangent).into_iter().map(Some).collect();
+            Ok(tree::refilled(&self.input, self.linear.transpose(&given)))
+        })
     }
 }
 
@@ -193,86 +192,21 @@ struct Recorded<T, R> {
     result: R,
 }
 
-#[track_caller]
 fn record<B: Borrowed, R>(
-    name: &str,
     mut at: B,
     function: impl FnOnce(B::Lent<'_>) -> R,
-) -> Recorded<B::Tree, R> {
-    tree::check_params(at.tree()).or_panic(name);
-    let tape = Tape::start();
-    let mut sources = Vec::new();
-    for tensor in tree::tensors(at.tree()) {
-        sources.push(tensor.marked());
-    }
-    let mut lent = tree::refilled(at.tree(), sources.iter().cloned());
-    let result = function(B::lend(&mut lent));
-    if let Some(original) = at.tree_mut() {
-        write_back(original, &sources, &lent).or_panic(name);
-    }
-    Recorded { tape, sources, like: lent.map_tensors(Tensor::hollow), result }
-}
-
-/// Keeps what the function assigned, and leaves the other tensors as they were.
-fn write_back(original: &mut dyn Tree, sources: &[Tensor], lent: &dyn Tree) -> Result<(), String> {
-    tree::check_unchanged(original, lent)?;
-    let mut pairs = sources.iter().zip(tree::tensors(lent));
-    WalkMut::run(original, |tensor, _| {
-        if let Some((_, new)) =
-            pairs.next().filter(|(source, new)| source.identity() != new.identity())
-        {
-            *tensor = new.clone();
-        }
+) -> Result<Recorded<B::Tree, R>, String> {
+    let point = at.copy();
+    tree::check_params(&point)?;
+    let (tape, originals) = (Tape::start(), tree::tensors(&point));
+    let sources: Vec<_> = originals.iter().map(|tensor| tensor.marked()).collect();
+    let (result, after) = tree::lend::<B, R>(&point, &sources, function)?;
+    // What the function assigned is kept, and the other tensors stay as they were.
+    let kept = after.into_iter().zip(&sources).zip(originals).map(|((new, source), original)| {
+        if new.identity() == source.identity() { original.clone() } else { new }
     });
-    Ok(())
-}
-
-/// `&T` or `&mut T` for a tree `T`: the point where a function is differentiated.
-pub trait Borrowed {
-    /// The tree.
-    type Tree: Tree;
-    /// The same kind of reference, as the function receives it.
-    type Lent<'a>;
-    #[doc(hidden)]
-    fn tree(&self) -> &Self::Tree;
-    #[doc(hidden)]
-    fn tree_mut(&mut self) -> Option<&mut Self::Tree>;
-    #[doc(hidden)]
-    fn lend(tree: &mut Self::Tree) -> Self::Lent<'_>;
-}
-
-impl<T: Tree> Borrowed for &T {
-    type Tree = T;
-    type Lent<'a> = &'a T;
-
-    fn tree(&self) -> &T {
-        self
-    }
-
-    fn tree_mut(&mut self) -> Option<&mut T> {
-        None
-    }
-
-    fn lend(tree: &mut T) -> &T {
-        tree
-    }
-}
-
-impl<T: Tree> Borrowed for &mut T {
-    type Tree = T;
-    type Lent<'a> = &'a mut T;
-
-    fn tree(&self) -> &T {
-        self
-    }
-
-    fn tree_mut(&mut self) -> Option<&mut T> {
-        Some(self)
-    }
-
-    fn lend(tree: &mut T) -> &mut T {
-        tree
-    }
+    at.store(tree::refilled(&point, kept));
+    Ok(Recorded { tape, sources, like: point.map_tensors(Tensor::hollow), result })
 }
 
 /// What [`value_and_grad`] differentiates: a scalar tensor, or a pair of one and anything else.

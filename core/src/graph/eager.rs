@@ -4,6 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use super::{Graph, Op, Tensors, Trace, Traced, Types, apply, trace};
 use crate::cache::{Cache, Key};
+use crate::error::OrPanic;
 use crate::runtime::Program;
 use crate::shape::Type;
 use crate::tensor::Data;
@@ -24,6 +25,8 @@ pub(super) fn run_op(op: Arc<dyn Op>, inputs: &[&Tensor], results: Types) -> Ten
         key.push(input.ty());
     }
     let site = trace::site();
+    // The program names the line that it was made for.
+    key.push(&super::is_finding_nans().then_some(site));
     let program = OPS.get_or_make(key.as_bytes(), || {
         let _site = trace::SiteGuard::new(site);
         let types = inputs.iter().map(|input| input.ty());
@@ -51,6 +54,18 @@ fn run<'a>(
 /// closure so that panics keep the user's line.
 pub(crate) struct Fusion(Option<Trace>);
 
+const RETURNING: &str = "returning from a transformed function";
+
+/// Evaluates an expression that gives a tensor as one [`Fusion`].
+macro_rules! fused {
+    ($result:expr) => {{
+        let fusion = $crate::graph::Fusion::open();
+        let result = $result;
+        fusion.close(result)
+    }};
+}
+pub(crate) use fused;
+
 impl Fusion {
     pub fn open() -> Self {
         Self((!trace::is_tracing()).then(|| Trace::open_eager(false)))
@@ -64,7 +79,7 @@ impl Fusion {
     #[track_caller]
     pub fn close(self, result: Tensor) -> Tensor {
         match self.0 {
-            Some(trace) => run_traced(trace.close([&result])).swap_remove(0),
+            Some(trace) => run_traced(trace.close([&result]).or_panic(RETURNING)).swap_remove(0),
             None => result,
         }
     }
@@ -78,7 +93,9 @@ impl Fusion {
         if survivors.is_empty() {
             return;
         }
-        for (tensor, values) in survivors.iter().zip(run_traced(trace.close(&survivors))) {
+        for (tensor, values) in
+            survivors.iter().zip(run_traced(trace.close(&survivors).or_panic(RETURNING)))
+        {
             if let Data::Traced(tracer) = tensor.data() {
                 tracer.computed.get_or_init(|| values);
             }
@@ -87,7 +104,11 @@ impl Fusion {
 }
 
 fn run_traced(Traced { graph, captures }: Traced) -> Tensors {
-    let results: Types = graph.outputs.iter().map(|&value| graph.types[value].clone()).collect();
-    let program = GRAPHS.get_or_make(graph.key().as_bytes(), || Program::on_default_device(graph));
+    let results: Types = graph.output_types().cloned().collect();
+    let program = match super::is_finding_nans() {
+        // The program names source lines, which the key leaves out.
+        true => Program::on_default_device(graph),
+        false => GRAPHS.get_or_make(graph.key().as_bytes(), || Program::on_default_device(graph)),
+    };
     run(program, &captures.iter().collect::<Vec<_>>(), &results)
 }

@@ -6,10 +6,14 @@ use std::fmt::{self, Display, Write};
 
 use rustc_hash::FxHashMap;
 
-use super::{Graph, Site};
+use smallvec::smallvec;
+
+use super::mlir::{list, mlir, quoted};
+use super::{Graph, Site, Suspects, Types, nans};
 use crate::dtype::Scalar;
+use crate::mesh::AxisSet;
 use crate::shape::Type;
-use crate::{DType, Mesh};
+use crate::{DType, Mesh, Tensor};
 
 /// What a program is lowered for.
 pub(crate) struct Target {
@@ -23,6 +27,10 @@ pub(crate) struct Module {
     pub text: String,
     /// Where the table of source lines starts.
     locations_at: usize,
+    /// See [`Cost::flops`](crate::Cost::flops).
+    pub flops: f64,
+    /// What its last output counts, if it looks for NaN.
+    pub suspects: Option<Suspects>,
 }
 
 impl Module {
@@ -48,6 +56,9 @@ pub(crate) struct Lowering<'a> {
     site_indices: FxHashMap<Site, usize>,
     site: usize,
     has_ballast: bool,
+    pub flops: f64,
+    pub(super) first_nan: Option<Ssa>,
+    pub(super) suspects: Suspects,
 }
 
 impl Graph {
@@ -63,10 +74,19 @@ impl Graph {
             site_indices,
             site: 0,
             has_ballast: false,
+            flops: 0.0,
+            first_nan: None,
+            suspects: Suspects::default(),
         };
+        code.sites.push(self.nodes.first().map_or(super::site(), |node| node.site));
+        code.site_indices.insert(code.sites[0], 0);
+        if nans::is_finding_nans() {
+            code.first_nan = Some(code.constant(Scalar::of(nans::NONE_MADE), &[]));
+        }
         let inputs: Vec<_> =
             self.inputs.iter().map(|&input| code.value(&self.types[input])).collect();
-        let outputs = code.nodes(&self, &inputs.iter().collect::<Vec<_>>(), true);
+        let mut outputs = code.nodes(&self, &inputs.iter().collect::<Vec<_>>(), true);
+        outputs.extend(code.verdict(&outputs));
 
         let parameters = list(inputs.iter().enumerate().map(|(index, input)| {
             let alias = aliases.get(index).copied().flatten();
@@ -87,7 +107,12 @@ impl Graph {
             let (file, line, column) = (quoted(site.file()), site.line(), site.column());
             let _ = writeln!(text, "#loc{index} = loc({file}:{line}:{column})");
         }
-        Module { text, locations_at }
+        Module {
+            text,
+            locations_at,
+            flops: code.flops,
+            suspects: code.first_nan.map(|_| code.suspects),
+        }
     }
 }
 
@@ -97,13 +122,28 @@ impl Lowering<'_> {
         self.nodes(graph, inputs, false)
     }
 
+    /// Emits what `definition` does with tensors that stand for `inputs`.
+    pub fn define(&mut self, inputs: &[&Ssa], definition: impl FnOnce(&[Tensor]) -> Tensor) -> Ssa {
+        let types: Vec<_> = inputs.iter().map(|x| x.ty.with_varying(AxisSet::NONE)).collect();
+        let graph = Graph::of(&types, |inputs| smallvec![definition(inputs)]);
+        self.inline(&graph, inputs).swap_remove(0)
+    }
+
+    /// Emits a graph that the user wrote, with its source lines.
+    pub fn body(&mut self, graph: &Graph, inputs: &[&Ssa]) -> Vec<Ssa> {
+        let mut graph = graph.clone();
+        graph.fuse();
+        self.nodes(&graph, inputs, true)
+    }
+
     fn nodes(&mut self, graph: &Graph, inputs: &[&Ssa], own_sites: bool) -> Vec<Ssa> {
         let mut values: Vec<Option<Ssa>> = vec![None; graph.types.len()];
         graph
             .inputs
             .iter()
             .zip(inputs)
-            .for_each(|(&value, &ssa)| values[value] = Some(ssa.clone()));
+            .for_each(|(&value, &ssa)| values[value] = Some(ssa.retyped(&graph.types[value])));
+        let outer_site = self.site;
         for node in &graph.nodes {
             if own_sites {
                 self.site = *self.site_indices.entry(node.site).or_insert_with(|| {
@@ -112,9 +152,20 @@ impl Lowering<'_> {
                 });
             }
             let inputs: Vec<_> = node.inputs.iter().flat_map(|&value| &values[value]).collect();
-            let results = node.op.lower(self, &inputs, &graph.types[node.outputs.clone()]);
-            node.outputs.clone().zip(results).for_each(|(value, ssa)| values[value] = Some(ssa));
+            let types: Types = node.outputs.iter().map(|&at| graph.types[at].clone()).collect();
+            // XLA refuses or aborts on many operations whose result is empty.
+            let results = match types.iter().all(|ty| ty.len() == 0) {
+                true => types.iter().map(|ty| self.zeros(ty)).collect(),
+                false => node.op.lower(self, &inputs, &types),
+            };
+            if own_sites && node.op.nested().is_none() {
+                self.watch((node.op.name(), node.site), &inputs, &results);
+            }
+            for (&value, ssa) in node.outputs.iter().zip(results) {
+                values[value] = Some(ssa.retyped(&graph.types[value]));
+            }
         }
+        self.site = outer_site;
         graph.outputs.iter().map(|&value| values[value].clone().expect("it is defined")).collect()
     }
 
@@ -123,9 +174,16 @@ impl Lowering<'_> {
         Ssa { id: self.values - 1, ty: ty.clone() }
     }
 
+    /// Counts `each` arithmetic operations for every element of `ty`, if those are floats.
+    pub fn count(&mut self, ty: &Type, each: usize) {
+        if ty.dtype.is_float() {
+            self.flops += ty.len() as f64 * each as f64;
+        }
+    }
+
     /// Emits an operation that has no attributes.
     pub fn plain(&mut self, name: &str, inputs: &[&Ssa], result: &Type) -> Ssa {
-        self.write(name, inputs, format_args!(""), result)
+        self.emit(name, inputs, format_args!(""), result)
     }
 
     /// Emits an operation. `attributes` goes between the braces.
@@ -136,7 +194,41 @@ impl Lowering<'_> {
         attributes: fmt::Arguments,
         result: &Type,
     ) -> Ssa {
-        self.write(name, inputs, format_args!(" {{{attributes}}}"), result)
+        let value = self.value(result);
+        self.write(name, inputs, &[], attributes, std::slice::from_ref(&value));
+        value
+    }
+
+    /// Emits an operation with any number of regions and results.
+    pub fn general(
+        &mut self,
+        name: &str,
+        inputs: &[&Ssa],
+        regions: &[String],
+        attributes: fmt::Arguments,
+        results: &[Type],
+    ) -> Vec<Ssa> {
+        let values: Vec<_> = results.iter().map(|ty| self.value(ty)).collect();
+        self.write(name, inputs, regions, attributes, &values);
+        values
+    }
+
+    /// The text of a region. It may use the values that were emitted before it.
+    pub fn region(
+        &mut self,
+        parameters: &[Type],
+        body: impl FnOnce(&mut Self, &[&Ssa]) -> Vec<Ssa>,
+    ) -> String {
+        let outer = std::mem::take(&mut self.text);
+        let parameters: Vec<_> = parameters.iter().map(|ty| self.value(ty)).collect();
+        let results = body(self, &parameters.iter().collect::<Vec<_>>());
+        let text = std::mem::replace(&mut self.text, outer);
+        format!(
+            "{{\n    ^bb0({}):\n{text}    \"stablehlo.return\"({}) : ({}) -> ()\n    }}",
+            list(parameters.iter().map(|value| format!("{value}: {}", mlir(&value.ty)))),
+            list(results.iter()),
+            list(results.iter().map(|value| mlir(&value.ty))),
+        )
     }
 
     /// Emits an operation whose region applies `combiner`, such as `stablehlo.add`, to two scalars.
@@ -149,13 +241,89 @@ impl Lowering<'_> {
         result: &Type,
     ) -> Ssa {
         let scalar = result.with_shape(&[]);
-        let ([a, b, c], ty) = ([(); 3].map(|()| self.value(&scalar)), mlir(&scalar));
-        let details = format_args!(
-            " ({{\n    ^bb0({a}: {ty}, {b}: {ty}):\n      {c} = \"{combiner}\"({a}, {b}) : ({ty}, \
-             {ty}) -> {ty}\n      \"stablehlo.return\"({c}) : ({ty}) -> ()\n    }}) \
-             {{{attributes}}}"
-        );
-        self.write(name, inputs, details, result)
+        let region = self.region(&[scalar.clone(), scalar.clone()], |code, pair| {
+            vec![code.plain(combiner, pair, &scalar)]
+        });
+        self.general(name, inputs, &[region], attributes, std::slice::from_ref(result)).remove(0)
+    }
+
+    /// Calls `lower` with inputs and a result type in which f32 stands for f16 and bf16.
+    pub fn accumulating(
+        &mut self,
+        inputs: &[&Ssa],
+        result: &Type,
+        lower: impl FnOnce(&mut Self, &[&Ssa], &Type) -> Ssa,
+    ) -> Ssa {
+        let wide: Vec<_> = inputs.iter().map(|x| self.cast(x, x.ty.dtype.accumulator())).collect();
+        let wide_result = result.with_dtype(result.dtype.accumulator());
+        let value = lower(self, &wide.iter().collect::<Vec<_>>(), &wide_result);
+        self.cast(&value, result.dtype)
+    }
+
+    /// As [`Self::accumulating`] for a product, which accelerators accumulate in f32 by themselves.
+    pub fn multiplying(
+        &mut self,
+        inputs: &[&Ssa],
+        result: &Type,
+        lower: impl FnOnce(&mut Self, &[&Ssa], &Type) -> Ssa,
+    ) -> Ssa {
+        match self.target.mesh.is_on_cpu() {
+            true => self.accumulating(inputs, result, lower),
+            false => lower(self, inputs, result),
+        }
+    }
+
+    fn cast(&mut self, x: &Ssa, dtype: DType) -> Ssa {
+        match x.ty.dtype == dtype {
+            true => x.clone(),
+            false => self.plain("stablehlo.convert", &[x], &x.ty.with_dtype(dtype)),
+        }
+    }
+
+    /// Emits a loop that applies `step` to the state while `test` of it holds.
+    pub fn repeat(
+        &mut self,
+        state: &[&Ssa],
+        test: impl FnOnce(&mut Self, &[&Ssa]) -> Ssa,
+        step: impl FnOnce(&mut Self, &[&Ssa]) -> Vec<Ssa>,
+    ) -> Vec<Ssa> {
+        // The number of the first NaN, if there is one, is carried after the state.
+        let (first_nan, len) = (self.first_nan.take(), state.len());
+        let carried: Vec<_> = state.iter().copied().chain(&first_nan).collect();
+        let types: Vec<_> = carried.iter().map(|value| value.ty.clone()).collect();
+        let test = self.region(&types, |code, carried| vec![test(code, &carried[..len])]);
+        let step = self.region(&types, |code, carried| {
+            code.first_nan = carried.get(len).copied().cloned();
+            step(code, &carried[..len]).into_iter().chain(code.first_nan.take()).collect()
+        });
+        let mut results =
+            self.general("stablehlo.while", &carried, &[test, step], format_args!(""), &types);
+        self.first_nan = results.split_off(len).pop();
+        results
+    }
+
+    /// Emits a choice between two graphs, each with its inputs.
+    pub fn choose(&mut self, condition: &Ssa, branches: [(&Graph, &[&Ssa]); 2]) -> Vec<Ssa> {
+        let (first_nan, before, mut most) = (self.first_nan.take(), self.flops, self.flops);
+        let mut types: Vec<_> = branches[0].0.output_types().cloned().collect();
+        types.extend(first_nan.iter().map(|number| number.ty.clone()));
+        let regions = branches.map(|(graph, inputs)| {
+            self.region(&[], |code, _| {
+                (code.first_nan, code.flops) = (first_nan.clone(), before);
+                let results = code.body(graph, inputs);
+                most = most.max(code.flops);
+                results.into_iter().chain(code.first_nan.take()).collect()
+            })
+        });
+        let mut results =
+            self.general("stablehlo.if", &[condition], &regions, format_args!(""), &types);
+        (self.first_nan, self.flops) = (first_nan.and_then(|_| results.pop()), most);
+        results
+    }
+
+    /// Emits zeros of that type.
+    pub fn zeros(&mut self, ty: &Type) -> Ssa {
+        self.constant(Scalar::zero(ty.dtype), &ty.shape)
     }
 
     /// Emits a constant of `shape` that holds `value` everywhere.
@@ -215,24 +383,31 @@ impl Lowering<'_> {
         &mut self,
         name: &str,
         inputs: &[&Ssa],
-        details: fmt::Arguments,
-        result: &Type,
-    ) -> Ssa {
-        let value = self.value(result);
-        let (operands, types) =
-            (list(inputs.iter()), list(inputs.iter().map(|input| mlir(&input.ty))));
-        let (result, site) = (mlir(result), self.site);
+        regions: &[String],
+        attributes: fmt::Arguments,
+        results: &[Ssa],
+    ) {
+        let text = &mut self.text;
+        let _ = write!(text, "    {} = \"{name}\"({})", list(results.iter()), list(inputs.iter()));
+        if !regions.is_empty() {
+            let _ = write!(text, " ({})", list(regions.iter()));
+        }
+        if attributes.as_str() != Some("") {
+            let _ = write!(text, " {{{attributes}}}");
+        }
         let _ = writeln!(
-            self.text,
-            "    {value} = \"{name}\"({operands}){details} : ({types}) -> {result} loc(#loc{site})"
+            text,
+            " : ({}) -> ({}) loc(#loc{})",
+            list(inputs.iter().map(|input| mlir(&input.ty))),
+            list(results.iter().map(|result| mlir(&result.ty))),
+            self.site
         );
-        value
     }
 }
 
 impl Ssa {
     /// The same value, where only the axes along which it varies have changed.
-    pub fn retyped(&self, ty: &Type) -> Self {
+    fn retyped(&self, ty: &Type) -> Self {
         Self { id: self.id, ty: ty.clone() }
     }
 }
@@ -240,47 +415,5 @@ impl Ssa {
 impl Display for Ssa {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "%{}", self.id)
-    }
-}
-
-fn mlir(ty: &Type) -> impl Display {
-    fmt::from_fn(move |f| {
-        f.write_str("tensor<")?;
-        ty.shape.iter().try_for_each(|size| write!(f, "{size}x"))?;
-        write!(f, "{}>", ty.dtype.mlir())
-    })
-}
-
-fn list(items: impl Iterator<Item: Display> + Clone) -> impl Display {
-    fmt::from_fn(move |f| {
-        let mut items = items.clone().enumerate();
-        items
-            .try_for_each(|(index, item)| write!(f, "{}{item}", if index == 0 { "" } else { ", " }))
-    })
-}
-
-/// An attribute that is a list of integers.
-pub(crate) fn array(values: &[usize]) -> impl Display {
-    let colon = if values.is_empty() { "" } else { ": " };
-    fmt::from_fn(move |f| write!(f, "array<i64{colon}{}>", list(values.iter())))
-}
-
-/// An MLIR string literal that holds any text.
-fn quoted(text: &str) -> impl Display {
-    fmt::from_fn(move |f| {
-        f.write_char('"')?;
-        text.bytes().try_for_each(|byte| match byte {
-            b' '..=b'~' if byte != b'"' && byte != b'\\' => f.write_char(byte.into()),
-            _ => write!(f, "\\{byte:02X}"),
-        })?;
-        f.write_char('"')
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_file_name_stays_text() {
-        assert_eq!(super::quoted("a\"b\\\né.rs").to_string(), r#""a\22b\5C\0A\C3\A9.rs""#);
     }
 }

@@ -2,22 +2,34 @@
 
 mod eager;
 mod lower;
+mod mlir;
+mod nans;
+mod nested;
 mod op;
 mod optimize;
+mod replay;
+mod tape;
 mod trace;
 
-use std::ops::Range;
 use std::panic::Location;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-pub(crate) use eager::Fusion;
-pub(crate) use lower::{Lowering, Module, Ssa, Target, array};
-pub(crate) use op::{Input, Op, Primitive, Tensors, Types, apply, bind, nonlinear};
+pub(crate) use eager::{Fusion, fused};
+pub(crate) use lower::{Lowering, Module, Ssa, Target};
+pub(crate) use mlir::{array, list, table};
+pub use nans::find_nans;
+pub(crate) use nans::{Suspects, find_nans_everywhere, is_finding_nans};
+pub(crate) use nested::{Nested, as_op, bind_nested, trace_nested};
+pub(crate) use op::{
+    Input, Op, Primitive, Tensors, Types, apply, apply_unwidened, bind, linear, nonlinear,
+};
+pub(crate) use replay::{Batch, Mapped};
+pub(crate) use tape::{Step, Tape};
 pub(crate) use trace::{
-    SiteGuard, Step, Tape, Trace, TraceId, Traced, constant_along, input, is_open, is_tracing,
-    mark_summed, mesh, widen_once,
+    Scope, SiteGuard, Trace, TraceId, Traced, constant_along, input, is_open, is_tracing,
+    mark_summed, scope, site, widen_once,
 };
 
 use crate::Tensor;
@@ -34,12 +46,12 @@ pub(crate) type Value = usize;
 pub(crate) struct Node {
     pub op: Arc<dyn Op>,
     pub inputs: SmallVec<[Value; 3]>,
-    pub outputs: Range<Value>,
+    pub outputs: SmallVec<[Value; 2]>,
     pub site: Site,
 }
 
 /// A function from tensors to tensors. Each node comes after those whose results it uses.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Graph {
     pub types: Vec<Type>,
     pub nodes: Vec<Node>,
@@ -56,9 +68,17 @@ impl Graph {
     ) -> Self {
         let trace = Trace::open_staged(None);
         let inputs: Vec<_> = types.into_iter().cloned().map(input).collect();
-        let traced = trace.close(&function(&inputs));
+        let traced = trace.close(&function(&inputs)).expect("its results are its own");
         assert!(traced.captures.is_empty(), "the function captured a tensor");
         traced.graph
+    }
+
+    pub fn input_types(&self) -> impl Iterator<Item = &Type> {
+        self.inputs.iter().map(|&value| &self.types[value])
+    }
+
+    pub fn output_types(&self) -> impl Iterator<Item = &Type> {
+        self.outputs.iter().map(|&value| &self.types[value])
     }
 
     /// Equal for graphs that compute the same in the same way, wherever they were written.
@@ -68,7 +88,7 @@ impl Graph {
         self.inputs.iter().for_each(|&input| key.push(&self.types[input]));
         for node in &self.nodes {
             node.op.write_key(&mut key);
-            key.push(&(&node.inputs, node.outputs.start));
+            key.push(&(&node.inputs, &node.outputs));
         }
         key
     }
@@ -82,7 +102,7 @@ fn live_values(nodes: &[Node], outputs: &[Value], first: Value, len: usize) -> V
     };
     mark(&mut live, outputs);
     for node in nodes.iter().rev() {
-        if node.outputs.clone().any(|value| live[value - first]) {
+        if node.outputs.iter().any(|value| live[value - first]) {
             mark(&mut live, &node.inputs);
         }
     }

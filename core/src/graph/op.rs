@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::{Lowering, Ssa, eager, trace};
+use super::{Batch, Lowering, Mapped, Nested, Ssa, eager, trace};
 use crate::Tensor;
+use crate::autodiff::Reverse;
 use crate::cache::Key;
 use crate::error::OrPanic;
 use crate::mesh::AxisSet;
-use crate::ops::Backward;
 use crate::shape::Type;
 
 pub(crate) type Tensors = SmallVec<[Tensor; 1]>;
@@ -60,6 +60,14 @@ pub(crate) trait Primitive: Hash + Send + Sync + 'static {
 
     /// The cotangent of each linear input, or [`nonlinear`].
     fn transpose(&self, inputs: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>>;
+
+    /// The results of all examples under `vmap`, along a new first axis.
+    fn batch(&self, batch: &Batch) -> Tensor;
+}
+
+/// The tangent of an operation that is linear in its one input.
+pub(crate) fn linear(op: &(impl Primitive + Clone), tangents: &[Option<Tensor>]) -> Option<Tensor> {
+    Some(bind(op.clone(), &[tangents[0].as_ref()?]))
 }
 
 /// The transpose of an operation that no `jvp` rule applies to a tangent.
@@ -81,11 +89,15 @@ pub(crate) trait Op: Any + Send + Sync {
         tangents: &[Option<Tensor>],
     ) -> Vec<Option<Tensor>>;
     fn transpose(&self, inputs: &[Input], cotangents: &[Option<Tensor>]) -> Vec<Option<Tensor>>;
-    /// The rule that reverse mode uses in place of transposing `jvp`.
-    fn backward(&self) -> Option<&dyn Backward>;
+    fn batch(&self, batch: &Batch) -> Vec<Mapped>;
+    /// What reverse mode uses in place of transposing `jvp`, for the `wanted` inputs. Their
+    /// cotangents vary along `copies` too.
+    fn reverse(&self, wanted: &[bool], copies: AxisSet) -> Result<Option<Reverse>, String>;
     /// One operation that does this and then `next`, whose first input is this one's result and
     /// whose other inputs it takes after its own.
     fn fuse(&self, next: &dyn Op) -> Option<Arc<dyn Op>>;
+    /// The operation, if it holds graphs.
+    fn nested(&self) -> Option<&dyn Nested>;
 }
 
 impl dyn Op {
@@ -125,7 +137,15 @@ impl<P: Primitive> Op for P {
         Primitive::transpose(self, inputs, cotangent)
     }
 
-    fn backward(&self) -> Option<&dyn Backward> {
+    fn batch(&self, batch: &Batch) -> Vec<Mapped> {
+        vec![Mapped::each(Primitive::batch(self, batch))]
+    }
+
+    fn reverse(&self, _: &[bool], _: AxisSet) -> Result<Option<Reverse>, String> {
+        Ok(None)
+    }
+
+    fn nested(&self) -> Option<&dyn Nested> {
         None
     }
 
@@ -144,14 +164,20 @@ pub(crate) fn bind(op: impl Op, inputs: &[&Tensor]) -> Tensor {
 #[track_caller]
 pub(crate) fn apply(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Tensors {
     let varying: AxisSet = inputs.iter().map(|input| input.ty().varying).collect();
-    if inputs.iter().any(|input| input.ty().varying != varying) && trace::is_tracing() {
+    let vary_alike = inputs.iter().all(|input| input.ty().varying == varying);
+    if !vary_alike && op.nested().is_none() && trace::is_tracing() {
         let mut widened = Vec::with_capacity(inputs.len());
         for input in inputs {
             widened.push(input.widen(varying));
         }
-        return apply(op, &widened.iter().collect::<Vec<_>>());
+        return apply_unwidened(op, &widened.iter().collect::<Vec<_>>());
     }
+    apply_unwidened(op, inputs)
+}
 
+/// As [`apply`], with inputs that may vary along different mesh axes.
+#[track_caller]
+pub(crate) fn apply_unwidened(op: Arc<dyn Op>, inputs: &[&Tensor]) -> Tensors {
     let name = op.name();
     let types: SmallVec<[&Type; 4]> = inputs.iter().map(|input| input.ty()).collect();
     let results = op.infer(&types).or_panic(name);

@@ -24,7 +24,7 @@ impl Graph {
                 nodes[index] = None;
             }
             if node.outputs.len() == 1 {
-                producers[node.outputs.start] = Some(nodes.len());
+                producers[node.outputs[0]] = Some(nodes.len());
             }
             nodes.push(Some(node));
         }

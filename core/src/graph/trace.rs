@@ -6,6 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::panic::Location;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
@@ -19,20 +20,37 @@ use crate::mesh::AxisSet;
 use crate::ops::Constant;
 use crate::shape::Type;
 use crate::tensor::{Data, Tracer, WeakTensor};
+use crate::tree::ParamId;
 use crate::{Mesh, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct TraceId(u64);
 
-struct Recorder {
+/// The devices that a function is traced for.
+pub(crate) struct Scope {
+    pub mesh: Mesh,
+    /// The axes that split the batch, along which random draws differ.
+    pub batch_axes: AxisSet,
+    /// The axes along which each device holds only a part of a parameter.
+    pub sharded: FxHashMap<ParamId, AxisSet>,
+}
+
+impl Scope {
+    /// The axes that cut up a tensor, which may be a parameter or a parameter's gradient.
+    pub fn sharded_along(&self, param: Option<ParamId>) -> AxisSet {
+        param.and_then(|id| self.sharded.get(&id).copied()).unwrap_or(AxisSet::NONE)
+    }
+}
+
+pub(super) struct Recorder {
     id: TraceId,
-    graph: Graph,
+    pub graph: Graph,
     /// For each value, see [`constant_along`].
     constant: Vec<AxisSet>,
     captures: Vec<(Tensor, Value)>,
     captured: FxHashMap<usize, Value>,
     widened: FxHashMap<(Value, AxisSet), Value>,
-    mesh: Option<Mesh>,
+    scope: Option<Rc<Scope>>,
     /// Whether the graph will serve many calls. If not, numbers are captured in place of being
     /// written into it, so that a new number compiles nothing.
     staged: bool,
@@ -53,9 +71,9 @@ pub(crate) fn is_open(id: TraceId) -> bool {
     STACK.with_borrow(|stack| stack.iter().any(|recorder| recorder.id == id))
 }
 
-/// The mesh of the function that is being traced.
-pub(crate) fn mesh() -> Option<Mesh> {
-    STACK.with_borrow(|stack| stack.last()?.mesh.clone())
+/// The devices of the function that is being traced, unless it is for one.
+pub(crate) fn scope() -> Option<Rc<Scope>> {
+    STACK.with_borrow(|stack| stack.last()?.scope.clone())
 }
 
 /// If the tensor follows from the text of the traced function and from no argument, the mesh axes
@@ -83,7 +101,12 @@ fn constant_in(stack: &[Recorder], tensor: &Tensor) -> AxisSet {
     }
 }
 
-fn innermost<T>(body: impl FnOnce(&mut Recorder, &[Recorder]) -> T) -> T {
+/// Calls `body` with the trace that has `depth` others outside it.
+pub(super) fn at_depth<T>(depth: usize, body: impl FnOnce(&mut Recorder) -> T) -> T {
+    STACK.with_borrow_mut(|stack| body(&mut stack[depth]))
+}
+
+pub(super) fn innermost<T>(body: impl FnOnce(&mut Recorder, &[Recorder]) -> T) -> T {
     STACK.with_borrow_mut(|stack| {
         let (recorder, outer) = stack.split_last_mut().expect("a trace is open");
         body(recorder, outer)
@@ -134,7 +157,7 @@ pub(crate) fn widen_once(tensor: &Tensor, axes: AxisSet, widen: impl FnOnce() ->
 }
 
 impl Recorder {
-    fn add_value(&mut self, ty: Type, constant: AxisSet) -> Value {
+    pub fn add_value(&mut self, ty: Type, constant: AxisSet) -> Value {
         self.graph.types.push(ty);
         self.constant.push(constant);
         self.constant.len() - 1
@@ -152,11 +175,11 @@ impl Recorder {
         for ty in types {
             self.add_value(ty, constant);
         }
-        self.graph.nodes.push(Node { op, inputs, outputs: outputs.clone(), site });
+        self.graph.nodes.push(Node { op, inputs, outputs: outputs.clone().collect(), site });
         outputs
     }
 
-    fn tensor(&mut self, value: Value, site: Site) -> Tensor {
+    pub fn tensor(&mut self, value: Value, site: Site) -> Tensor {
         let tracer = Tracer { trace: self.id, value, site, computed: OnceLock::new() };
         let tensor = Tensor::from_parts(self.graph.types[value].clone(), Data::Traced(tracer));
         if let Some(tracers) = &mut self.tracers {
@@ -165,7 +188,7 @@ impl Recorder {
         tensor
     }
 
-    fn values<'a, C: FromIterator<Value>>(
+    pub fn values<'a, C: FromIterator<Value>>(
         &mut self,
         tensors: impl IntoIterator<Item = &'a Tensor>,
         outer: &[Recorder],
@@ -211,14 +234,14 @@ pub(crate) struct Traced {
 
 impl Trace {
     /// Opens the trace of a function that is compiled once and called many times.
-    pub fn open_staged(mesh: Option<Mesh>) -> Self {
-        Self::open(mesh, true, None)
+    pub fn open_staged(scope: Option<Rc<Scope>>) -> Self {
+        Self::open(scope, true, None)
     }
 
     /// Opens a trace inside the innermost one, on the same terms.
     pub fn open_nested() -> Self {
-        let (mesh, staged) = innermost(|recorder, _| (recorder.mesh.clone(), recorder.staged));
-        Self::open(mesh, staged, None)
+        let (scope, staged) = innermost(|recorder, _| (recorder.scope.clone(), recorder.staged));
+        Self::open(scope, staged, None)
     }
 
     /// Opens a trace that is run once.
@@ -226,7 +249,7 @@ impl Trace {
         Self::open(None, false, remember_tracers.then(Vec::new))
     }
 
-    fn open(mesh: Option<Mesh>, staged: bool, tracers: Option<Vec<WeakTensor>>) -> Self {
+    fn open(scope: Option<Rc<Scope>>, staged: bool, tracers: Option<Vec<WeakTensor>>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let recorder = Recorder {
             id: TraceId(NEXT.fetch_add(1, Ordering::Relaxed)),
@@ -235,7 +258,7 @@ impl Trace {
             captures: Vec::new(),
             captured: FxHashMap::default(),
             widened: FxHashMap::default(),
-            mesh,
+            scope,
             staged,
             tracers,
         };
@@ -252,21 +275,24 @@ impl Trace {
         })
     }
 
-    /// Ends the trace, and drops the nodes and captures that `outputs` do not need.
+    /// Ends the trace, and drops the nodes and captures that `outputs` do not need. Fails if one
+    /// of them has escaped from another trace.
     #[track_caller]
-    pub fn close<'a>(self, outputs: impl IntoIterator<Item = &'a Tensor>) -> Traced {
+    pub fn close<'a>(
+        self,
+        outputs: impl IntoIterator<Item = &'a Tensor>,
+    ) -> Result<Traced, String> {
         let site = site();
-        let outputs = innermost(|recorder, outer| recorder.values(outputs, outer, site));
-        let outputs = outputs.or_panic("returning from a transformed function");
+        let outputs = innermost(|recorder, outer| recorder.values(outputs, outer, site))?;
         let Recorder { mut graph, captures, .. } =
             STACK.with_borrow_mut(Vec::pop).expect("it is open");
         graph.outputs = outputs;
         let live = live_values(&graph.nodes, &graph.outputs, 0, graph.types.len());
-        graph.nodes.retain(|node| node.outputs.clone().any(|value| live[value]));
+        graph.nodes.retain(|node| node.outputs.iter().any(|&value| live[value]));
         let (captures, values): (_, Vec<_>) =
             captures.into_iter().filter(|(_, value)| live[*value]).unzip();
         graph.inputs.extend(values);
-        Traced { graph, captures }
+        Ok(Traced { graph, captures })
     }
 }
 
@@ -276,74 +302,9 @@ impl Drop for Trace {
     }
 }
 
-/// The stretch of the innermost trace from some moment on, for a transformation to work on.
-pub(crate) struct Tape {
-    first_node: usize,
-    first_value: Value,
-}
-
-/// A recorded node with tensors for its values.
-pub(crate) struct Step {
-    pub node: Node,
-    pub inputs: Vec<Tensor>,
-    pub outputs: Tensors,
-}
-
-impl Tape {
-    pub fn start() -> Self {
-        innermost(|r, _| Self { first_node: r.graph.nodes.len(), first_value: r.constant.len() })
-    }
-
-    /// The value that a tensor has in the tape's trace, which must be the innermost.
-    #[track_caller]
-    pub fn values(&self, tensors: &[&Tensor]) -> Vec<Value> {
-        let site = site();
-        let values =
-            innermost(|recorder, outer| recorder.values(tensors.iter().copied(), outer, site));
-        values.or_panic("returning from a transformed function")
-    }
-
-    /// The nodes through which floats flow from `sources` to `sinks`, in order.
-    pub fn steps(&self, sources: &[Value], sinks: &[Value]) -> Vec<Step> {
-        innermost(|recorder, _| {
-            let (first, Graph { nodes, types, .. }) = (self.first_value, &recorder.graph);
-            let nodes = &nodes[self.first_node..];
-            let live = live_values(nodes, sinks, first, types.len() - first);
-            let mut reached = vec![false; live.len()];
-            sources.iter().for_each(|source| reached[source - first] = true);
-            let on_the_way = nodes.iter().filter(|node| {
-                let fed = node.inputs.iter().any(|&input| input >= first && reached[input - first]);
-                let floats =
-                    node.outputs.clone().filter(|&value| fed && types[value].dtype.is_float());
-                let mut needed = false;
-                for at in floats.map(|value| value - first) {
-                    reached[at] = true;
-                    needed |= live[at];
-                }
-                needed
-            });
-            let on_the_way: Vec<Node> = on_the_way.cloned().collect();
-            let step = |node: Node| Step {
-                inputs: node
-                    .inputs
-                    .iter()
-                    .map(|&value| recorder.tensor(value, node.site))
-                    .collect(),
-                outputs: node
-                    .outputs
-                    .clone()
-                    .map(|value| recorder.tensor(value, node.site))
-                    .collect(),
-                node,
-            };
-            on_the_way.into_iter().map(step).collect()
-        })
-    }
-}
-
 /// The line that a new node is attributed to.
 #[track_caller]
-pub(super) fn site() -> Site {
+pub(crate) fn site() -> Site {
     SITE.get().unwrap_or(Location::caller())
 }
 
@@ -353,6 +314,11 @@ pub(crate) struct SiteGuard(Option<Site>);
 impl SiteGuard {
     pub fn new(site: Site) -> Self {
         Self(SITE.replace(Some(site)))
+    }
+
+    /// Lets the user's code, called by a transformation, name its own lines.
+    pub fn lifted() -> Self {
+        Self(SITE.take())
     }
 
     /// Attributes to the caller what closures, which lose the caller's line, go on to record.

@@ -1,10 +1,10 @@
 //! A compiled function apart from its Rust signature: its cache of traces, and its calls.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::layout::Layout;
 use super::stage::{self, Capture, Plan, Staged};
-use super::{Argument, Body};
+use super::{Argument, Body, Cost};
 use crate::cache::{Cache, lock};
 use crate::graph::{self, Site};
 use crate::runtime::Program;
@@ -22,8 +22,15 @@ pub(super) struct Function<'f> {
     /// Where it was made.
     site: Site,
     entries: Cache<Arc<Entry>>,
-    /// How often it has been traced, and with what the last time.
-    history: Mutex<(usize, Option<Outline>)>,
+    history: Mutex<History>,
+}
+
+#[derive(Default)]
+pub(super) struct History {
+    pub count: usize,
+    pub reason: Option<String>,
+    /// The arguments of the latest trace, and whether it looked for NaN.
+    last: Option<(Outline, bool)>,
 }
 
 struct Entry {
@@ -54,11 +61,11 @@ impl<'f> Function<'f> {
         result.map_err(|error| self.named(error))
     }
 
-    pub fn compile(&self, arguments: &[Argument]) -> Result<()> {
+    pub fn compile(&self, arguments: &[Argument]) -> Result<Cost> {
         let prepared = self
             .check_outermost()
             .and_then(|()| self.prepare(arguments, &mut stage::walk(arguments, false)));
-        prepared.map(drop).map_err(|error| self.named(error))
+        prepared.and_then(|(entry, _)| entry.program.cost()).map_err(|error| self.named(error))
     }
 
     pub fn stablehlo(&self, arguments: &[Argument]) -> Result<String> {
@@ -133,6 +140,7 @@ impl<'f> Function<'f> {
         walk: &mut Walk,
     ) -> Result<(Arc<Entry>, Vec<Tensor>)> {
         walk.leaves.iter().for_each(|leaf| walk.key.push(leaf.tensor.ty()));
+        walk.key.push(&graph::is_finding_nans());
         if let Some(entry) = self.entries.get(walk.key.as_bytes())
             && walk.has_settings(entry.settings.iter().map(|setting| &**setting))
             && let Some(captures) = entry.plan.captures.iter().map(Capture::get).collect()
@@ -148,19 +156,27 @@ impl<'f> Function<'f> {
         Ok((entry, captures))
     }
 
+    pub fn history(&self) -> MutexGuard<'_, History> {
+        lock(&self.history)
+    }
+
     fn count_trace(&self, outline: Outline) {
-        let (count, last) = &mut *lock(&self.history);
+        let (History { count, reason, last }, finds_nans) =
+            (&mut *self.history(), graph::is_finding_nans());
         *count += 1;
-        if let Some(last) = last.as_ref().filter(|_| *count == WARN_AT) {
+        *reason = last.as_ref().map(|(last, found_nans)| match *found_nans == finds_nans {
+            true => last.change_to(&outline),
+            false => "find_nans has been turned on or off".into(),
+        });
+        *last = Some((outline, finds_nans));
+        if let Some(reason) = reason.as_ref().filter(|_| *count == WARN_AT) {
             eprintln!(
-                "gradlo: the {} at {} has been traced {WARN_AT} times, last because {}. Keep \
+                "gradlo: the {} at {} has been traced {WARN_AT} times, last because {reason}. Keep \
                  shapes fixed, and pass what changes as a tensor argument",
                 self.name(),
                 self.site,
-                last.change_to(&outline)
             );
         }
-        *last = Some(outline);
     }
 }
 

@@ -1,10 +1,10 @@
-//! How a function's arguments and results are spread over devices: what `replicate` and `pmap` add
-//! to `jit`.
+//! How a function's arguments and results are spread over devices: what `replicate`, `pmap` and
+//! `shard_map` add to `jit`.
 
-use crate::{Mesh, Result, Tensor};
+use crate::{Mesh, Result};
 
 /// How one tensor lies on the mesh.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Split {
     /// Each device has all of it.
     Whole,
@@ -12,10 +12,11 @@ pub enum Split {
     Rows,
     /// The first axis has one entry for each device, which sees it without that axis.
     Stack,
+    /// Each of these axes is cut along the mesh axis that is named with it.
+    Named(Vec<(isize, String)>),
 }
 
 /// A tensor of an argument or of the result.
-#[derive(Debug)]
 #[non_exhaustive]
 pub struct Leaf<'a> {
     /// Its shape outside the function for an argument, and inside for a result.
@@ -28,22 +29,28 @@ pub struct Leaf<'a> {
     pub is_key: bool,
     /// Whether it can differ between devices. No argument does.
     pub is_per_replica: bool,
-    path: &'a str,
-    tensor: &'a Tensor,
+    /// Its path in its argument, or in the result.
+    pub path: &'a str,
+    /// Which argument holds it, or which of the result's tensors it is.
+    pub position: usize,
+    /// How many of those there are.
+    pub positions: usize,
+    pub(super) leaf: &'a crate::tree::Leaf<'a>,
 }
 
 impl<'a> Leaf<'a> {
-    pub(super) fn new(leaf: &'a crate::tree::Leaf, is_owned: bool) -> Self {
-        let crate::tree::Leaf { tensor, param, is_key, path } = leaf;
-        let is_per_replica = !tensor.ty().varying.is_empty();
+    /// A tensor of the result.
+    pub(super) fn new(leaf: &'a crate::tree::Leaf, position: usize, positions: usize) -> Self {
         Self {
-            shape: tensor.shape(),
-            is_owned,
-            is_param: param.is_some(),
-            is_key: *is_key,
-            is_per_replica,
-            path,
-            tensor,
+            shape: leaf.tensor.shape(),
+            is_owned: true,
+            is_param: leaf.param.is_some(),
+            is_key: leaf.is_key,
+            is_per_replica: !leaf.tensor.ty().varying.is_empty(),
+            path: &leaf.path,
+            position,
+            positions,
+            leaf,
         }
     }
 }
@@ -51,7 +58,7 @@ impl<'a> Leaf<'a> {
 /// Names the tensor by its path and type.
 impl std::fmt::Display for Leaf<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str(&crate::tree::describe(self.path, self.tensor))
+        f.write_str(&crate::tree::describe(&self.leaf.path, self.leaf.tensor))
     }
 }
 
@@ -63,9 +70,10 @@ pub trait Layout: Send + Sync + 'static {
     /// The mesh to run on, given the tensors of all arguments.
     fn mesh(&self, arguments: &[Leaf]) -> Result<Mesh>;
 
-    /// How an argument's tensor is handed in. Those of a `&mut` argument must be whole.
-    fn argument(&self, leaf: &Leaf) -> Split;
+    /// How an argument's tensor is handed in. One of a `&mut` argument comes back the same way, and
+    /// cannot be a stack.
+    fn argument(&self, leaf: &Leaf) -> Result<Split>;
 
     /// How a result's tensor is put together. One that differs between devices cannot be whole.
-    fn result(&self, leaf: &Leaf) -> Split;
+    fn result(&self, leaf: &Leaf) -> Result<Split>;
 }

@@ -4,6 +4,7 @@ mod function;
 pub mod layout;
 pub mod signature;
 mod stage;
+mod stager;
 
 use std::marker::PhantomData;
 use std::panic::Location;
@@ -49,16 +50,16 @@ pub fn jit<'f, A, R>(function: impl Traceable<A, R> + 'f) -> Compiled<'f, A, R> 
 /// ```
 pub type Jit<'f, F> = Compiled<'f, <F as Signature>::Arguments, <F as Signature>::Result>;
 
-/// What [`jit`], `replicate` and `pmap` return. Name its type with [`Jit`]. It may be shared
+/// What [`jit`], `replicate`, `pmap` and `shard_map` return. Name its type with [`Jit`]. It may be shared
 /// between threads, and lives as long as what its function borrows.
 ///
-/// It has three methods, which take the function's arguments. For an argument by value they take
+/// Three of its methods take the function's arguments. For an argument by value they take
 /// anything that converts into it, such as a number or a reference for a tensor.
 ///
 /// - `call(…) -> Result<R>` starts a run and returns without waiting for it. Inside another
 ///   transformation, a `jit` function simply becomes part of that.
-/// - `compile(…) -> Result<()>` prepares for such a call and runs nothing, so
-///   [placeholders](crate::Tensor::placeholder) will do.
+/// - `compile(…) -> Result<Cost>` prepares for such a call and says what it will [`Cost`]. It runs
+///   nothing, so [placeholders](crate::Tensor::placeholder) will do.
 /// - `stablehlo(…) -> Result<String>` gives the program's text, with the source line of each
 ///   operation.
 pub struct Compiled<'f, A, R> {
@@ -66,7 +67,52 @@ pub struct Compiled<'f, A, R> {
     signature: PhantomData<fn(A) -> R>,
 }
 
+/// What one call of a compiled function needs on each device.
+///
+/// ```
+/// # use gradlo::prelude::*;
+/// let x = Tensor::placeholder([100, 100], DType::F32);
+/// let cost = jit(|x: &Tensor| x.matmul(x)).compile(&x)?;
+/// assert_eq!((cost.flops, cost.result_bytes), (2_000_000, 40_000));
+/// # Ok::<(), gradlo::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cost {
+    /// The arithmetic operations on floats, before XLA simplifies them. A multiply-add is two, and
+    /// a function such as `exp` is one. It counts every step of a `scan`, one step of a
+    /// `while_loop`, and the dearer branch of a `cond`.
+    pub flops: u64,
+    /// The memory of the arguments.
+    pub argument_bytes: u64,
+    /// The memory of the results, apart from state that is updated in place.
+    pub result_bytes: u64,
+    /// The memory that XLA has planned for all values in between.
+    pub temporary_bytes: u64,
+}
+
 impl<'f, A, R> Compiled<'f, A, R> {
+    /// How often the function has been traced and compiled, or fetched from a cache of programs.
+    ///
+    /// ```
+    /// # use gradlo::prelude::*;
+    /// let double = jit(|x: Tensor| x * 2);
+    /// for len in [3, 3, 4] {
+    ///     double.call(Tensor::ones([len]))?;
+    /// }
+    /// assert_eq!(double.compile_count(), 2);
+    /// assert_eq!(double.recompile_reason().unwrap(), "f32[3] has become f32[4]");
+    /// # Ok::<(), gradlo::Error>(())
+    /// ```
+    pub fn compile_count(&self) -> usize {
+        self.function.history().count
+    }
+
+    /// How the arguments of the latest compilation differ from those of the one before it.
+    pub fn recompile_reason(&self) -> Option<String> {
+        self.function.history().reason.clone()
+    }
+
     /// Compiles a function to run on many devices, as `layout` says.
     #[track_caller]
     pub fn with_layout(layout: impl Layout, function: impl Traceable<A, R> + 'f) -> Self {

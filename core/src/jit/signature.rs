@@ -9,7 +9,7 @@
 use std::any::Any;
 use std::marker::PhantomData;
 
-use super::{Argument, Body, Compiled};
+use super::{Argument, Body, Compiled, Cost};
 use crate::tree::AnyTree;
 use crate::{Result, Tree};
 
@@ -97,7 +97,7 @@ macro_rules! signature {
             }
 
             /// Compiles for arguments of these shapes, and runs nothing.
-            pub fn compile(&self, $($name: passing!($mode parameter $T)),*) -> Result<()> {
+            pub fn compile(&self, $($name: passing!($mode parameter $T)),*) -> Result<Cost> {
                 self.function.compile(&[$(passing!($mode argument $name $T)),*])
             }
 

@@ -1,12 +1,13 @@
 //! Traces a function on the shapes of its arguments, into a program and a plan for calling it.
 
-use super::layout::{self, Layout, Split};
+use super::layout::{self, Layout};
+use super::stager::Stager;
 use super::{Argument, Body};
 use crate::graph::{self, Module, Site, SiteGuard, Trace};
 use crate::runtime::{Interface, Sharding};
 use crate::tensor::WeakTensor;
-use crate::tree::{self, AnyTree, Leaf, Walk, describe};
-use crate::{Error, Mesh, Result, Runtime, Tensor};
+use crate::tree::{self, AnyTree, Walk};
+use crate::{Error, Result, Runtime, Tensor};
 
 /// What a call needs besides the program, whose inputs are the arguments' tensors and then the
 /// captures, and whose outputs are the result's tensors and then the updates.
@@ -61,49 +62,51 @@ pub(super) fn stage(
     arguments: &[Argument],
     site: Site,
 ) -> Result<Staged> {
-    let runtime = Runtime::get()?;
+    let (runtime, _span) =
+        (Runtime::get()?, tracing::info_span!("trace", function = %site).entered());
     let leaves = walk(arguments, true).leaves;
-    let holders: Vec<&Argument> = arguments
-        .iter()
-        .flat_map(|argument| tree::tensors(argument.tree()).into_iter().map(move |_| argument))
-        .collect();
-    let describe = |(leaf, holder)| layout::Leaf::new(leaf, matches!(holder, &&Argument::Owned(_)));
-    let described: Vec<_> = leaves.iter().zip(&holders).map(describe).collect();
-    let mesh = layout.map(|layout| layout.mesh(&described)).transpose()?;
-    let stager =
-        Stager { layout, mesh: mesh.clone().unwrap_or_else(|| runtime.default_mesh().clone()) };
+    let holders = arguments.iter().enumerate().flat_map(|(position, argument)| {
+        std::iter::repeat_n(position, tree::tensors(argument.tree()).len())
+    });
+    let describe = |(leaf, position): (_, usize)| {
+        let mut described = layout::Leaf::new(leaf, position, arguments.len());
+        described.is_owned = matches!(arguments[position], Argument::Owned(_));
+        if arguments.len() > 1 {
+            described.path = described.path.split_once('.').map_or("", |(_, own)| own);
+        }
+        described
+    };
+    let described: Vec<_> = leaves.iter().zip(holders).map(describe).collect();
+    let stager = Stager::new(layout, &described, runtime)?;
 
-    let trace = Trace::open_staged(mesh);
-    let (mut inputs, mut tracers) = (Vec::new(), Vec::new());
-    for (leaf, described) in leaves.iter().zip(&described) {
-        let _site = SiteGuard::new(site);
-        let (sharding, tracer) = stager.input(leaf, described)?;
-        inputs.push(sharding);
-        tracers.push(tracer);
-    }
+    let (trace, guard) = (Trace::open_staged(stager.scope(&described)), SiteGuard::new(site));
+    let tracers = stager.tracers(&described);
+    drop(guard);
     let (mut result, after) = run_body(body, arguments, &mut tracers.iter().cloned())?;
 
     let _site = SiteGuard::new(site);
-    let outputs = Walk::named(&*result).leaves.into_iter().map(|leaf| stager.output(&leaf));
-    let mut outputs = outputs.collect::<Result<Vec<_>>>()?;
+    let mut outputs = stager.results(&*result)?;
     let (mut aliases, mut updates) = (vec![None; leaves.len()], Vec::new());
-    let mutable = (0..leaves.len()).filter(|&at| matches!(holders[at], Argument::Mutable(_)));
-    for (at, new) in mutable.zip(after) {
+    let is_mutable =
+        |&at: &usize| matches!(arguments[described[at].position], Argument::Mutable(_));
+    for (at, new) in (0..leaves.len()).filter(is_mutable).zip(after) {
         updates.push(new.identity() != tracers[at].identity());
         if updates.last() == Some(&true) {
-            stager.check_replicated(&leaves[at].path, &new)?;
-            aliases[at] = new.ty().fits(tracers[at].ty()).then_some(outputs.len());
-            outputs.push((stager.sharding(Split::Whole), new));
+            // A run that finds a NaN leaves the state as it was.
+            let is_in_place = new.ty().fits(tracers[at].ty()) && !graph::is_finding_nans();
+            aliases[at] = is_in_place.then_some(outputs.len());
+            outputs.push((stager.state(at, &leaves[at].path, &new)?, new));
         }
     }
 
-    let traced = trace.close(outputs.iter().map(|(_, tensor)| tensor));
+    let traced = trace.close(outputs.iter().map(|(_, tensor)| tensor)).map_err(Error::usage)?;
     let outputs = outputs
         .into_iter()
         .map(|(sharding, tensor)| (sharding.clone(), sharding.global(tensor.ty())))
         .collect();
     tree::WalkMut::run(&mut *result, |tensor, _| *tensor = tensor.hollow());
-    inputs.resize(traced.graph.inputs.len(), stager.sharding(Split::Whole));
+    let mut inputs: Vec<_> = stager.inputs.into_iter().map(|(_, sharding)| sharding).collect();
+    inputs.resize(traced.graph.inputs.len(), Sharding::whole(&stager.mesh));
     let capture = |tensor: &Tensor| match tensor.has_clones() {
         true => Capture::Foreign(tensor.downgrade()),
         false => Capture::Own(tensor.clone()),
@@ -134,70 +137,8 @@ pub(super) fn run_body(
     for (argument, copy) in arguments.iter().zip(&copies) {
         if let (Argument::Mutable(before), Some(copy)) = (argument, copy) {
             tree::check_unchanged(&**before, &**copy).map_err(Error::usage)?;
-            after.extend(tree::tensors(&**copy).into_iter().cloned());
+            after.extend(tree::cloned(&**copy));
         }
     }
     Ok((result, after))
-}
-
-/// Applies a layout to the tensors that enter and leave a trace.
-struct Stager<'a> {
-    layout: Option<&'a dyn Layout>,
-    mesh: Mesh,
-}
-
-impl Stager<'_> {
-    fn sharding(&self, split: Split) -> Sharding {
-        Sharding { mesh: self.mesh.clone(), split: split != Split::Whole }
-    }
-
-    fn input(&self, leaf: &Leaf, described: &layout::Leaf) -> Result<(Sharding, Tensor)> {
-        let split = self.layout.map_or(Split::Whole, |layout| layout.argument(described));
-        let sharding = self.sharding(split);
-        sharding.check(leaf.tensor, &leaf.path)?;
-        let varying =
-            if sharding.split { self.mesh.all_axes() } else { crate::mesh::AxisSet::NONE };
-        let part = graph::input(sharding.local(leaf.tensor.ty()).with_varying(varying));
-        Ok((sharding, if split == Split::Stack { part.reshaped(&part.shape()[1..]) } else { part }))
-    }
-
-    fn output(&self, leaf: &Leaf) -> Result<(Sharding, Tensor)> {
-        let split = self
-            .layout
-            .map_or(Split::Whole, |layout| layout.result(&layout::Leaf::new(leaf, true)));
-        let (tensor, same) = (leaf.tensor, self.mesh.all_axes() - leaf.tensor.ty().varying);
-        let name = || format!("the result {}", describe(&leaf.path, tensor));
-        let part = match split {
-            Split::Whole if !tensor.ty().varying.is_empty() => {
-                return Err(Error::usage(format!(
-                    "{} differs between devices, and has no batch axis to be joined along. Return \
-                     its pmean or psum",
-                    name()
-                )));
-            }
-            Split::Rows if !same.is_empty() => {
-                let axes = self.mesh.names(same);
-                return Err(Error::usage(format!(
-                    "{} is the same along {axes:?} and differs along the other axes. Reduce it \
-                     over those too",
-                    name()
-                )));
-            }
-            Split::Whole | Split::Rows => tensor.clone(),
-            Split::Stack => tensor.reshaped(&[&[1], tensor.shape()].concat()),
-        };
-        Ok((self.sharding(split), part))
-    }
-
-    fn check_replicated(&self, path: &str, tensor: &Tensor) -> Result<()> {
-        match &self.mesh.names(tensor.ty().varying)[..] {
-            [] => Ok(()),
-            axes => Err(Error::usage(format!(
-                "the state {} is given a value that differs between devices along {axes:?}, but \
-                 all of them must hold the same state. Take the pmean of what it is made from, \
-                 such as the gradients",
-                describe(path, tensor)
-            ))),
-        }
-    }
 }

@@ -2,8 +2,7 @@
 
 use super::operand::operator;
 use crate::Tensor;
-use crate::error::ensure;
-use crate::graph::{Input, Lowering, Primitive, Ssa, bind};
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, bind};
 use crate::shape::Type;
 
 // With f32 on the left too, Rust could not tell the type of `(0.5 * x)` in time for a method call.
@@ -33,7 +32,7 @@ pub(crate) fn add_tangents(a: Option<Tensor>, b: Option<Tensor>) -> Option<Tenso
     a.into_iter().chain(b).reduce(|a, b| a + b)
 }
 
-#[derive(Hash, PartialEq)]
+#[derive(Clone, Copy, Hash, PartialEq)]
 enum Arithmetic {
     Add,
     Subtract,
@@ -57,13 +56,13 @@ impl Primitive for Arithmetic {
         let ty = inputs[0];
         // NumPy divides integers exactly and Rust rounds the quotient, so neither is assumed.
         if *self == Self::Divide {
-            ty.check_float()?;
+            ty.check_float().map_err(|why| format!("{why}, or use floor_divide"))?;
         }
-        ensure!(ty.dtype != crate::DType::Bool, "needs numbers, not {ty}: cast it first");
-        Ok(ty.clone())
+        ty.check_number().map(|()| ty.clone())
     }
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
+        code.count(result, 1);
         code.plain(&format!("stablehlo.{}", self.name()), inputs, result)
     }
 
@@ -99,5 +98,9 @@ impl Primitive for Arithmetic {
             (Self::Negate, _) => vec![Some(negated())],
             _ => crate::graph::nonlinear(self.name()),
         }
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.bind(*self)
     }
 }

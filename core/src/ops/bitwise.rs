@@ -1,49 +1,56 @@
-//! The operators `&`, `|` and `^` on booleans and integers, and shifts.
+//! The operators `&`, `|`, `^` and `!` on booleans and integers, and `<<` and `>>` on integers.
 
-use super::operand::{Fixed, binary, operator};
+use super::function::{Computed, Function};
+use super::operand::operator;
+use super::unary::raw;
 use crate::Tensor;
 use crate::error::ensure;
-use crate::graph::{Input, Lowering, Primitive, Ssa, nonlinear};
+use crate::graph::bind;
 use crate::shape::Type;
 
-operator!(BitAnd::bitand, BitAndAssign::bitand_assign, Bitwise("and"),);
-operator!(BitOr::bitor, BitOrAssign::bitor_assign, Bitwise("or"),);
-operator!(BitXor::bitxor, BitXorAssign::bitxor_assign, Bitwise("xor"),);
+operator!(BitAnd::bitand, BitAndAssign::bitand_assign, logical("and", "stablehlo.and"),);
+operator!(BitOr::bitor, BitOrAssign::bitor_assign, logical("or", "stablehlo.or"),);
+operator!(BitXor::bitxor, BitXorAssign::bitxor_assign, logical("xor", "stablehlo.xor"),);
+operator!(Shl::shl, ShlAssign::shl_assign, SHIFT_LEFT,);
+operator!(Shr::shr, ShrAssign::shr_assign, SHIFT_RIGHT,);
 
-impl Tensor {
-    pub(crate) fn shift_left(&self, bits: u32) -> Self {
-        binary(Bitwise("shift_left"), self, &Fixed(bits))
+impl std::ops::Not for &Tensor {
+    type Output = Tensor;
+    #[track_caller]
+    fn not(self) -> Tensor {
+        bind(logical("not", "stablehlo.not"), &[self])
     }
+}
 
-    /// Fills with zeros.
-    pub(crate) fn shift_right(&self, bits: u32) -> Self {
-        binary(Bitwise("shift_right_logical"), self, &Fixed(bits))
+impl std::ops::Not for Tensor {
+    type Output = Tensor;
+    #[track_caller]
+    fn not(self) -> Tensor {
+        !&self
     }
 }
 
-/// The StableHLO operation of that name.
-#[derive(Hash)]
-struct Bitwise(&'static str);
-
-impl Primitive for Bitwise {
-    fn name(&self) -> &'static str {
-        self.0
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        ensure!(!inputs[0].dtype.is_float(), "needs booleans or integers, not {}", inputs[0]);
-        Ok(inputs[0].clone())
-    }
-
-    fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
-        code.plain(&format!("stablehlo.{}", self.0), inputs, result)
-    }
-
-    fn jvp(&self, _: &[Tensor], _: &Tensor, _: &[Option<Tensor>]) -> Option<Tensor> {
-        unreachable!("the result is not a float")
-    }
-
-    fn transpose(&self, _: &[Input], _: &Tensor) -> Vec<Option<Tensor>> {
-        nonlinear(self.0)
-    }
+fn logical(name: &'static str, operation: &'static str) -> Function {
+    let check = |ty: &Type| {
+        ensure!(!ty.dtype.is_float(), "needs booleans or integers, not {ty}");
+        Ok(())
+    };
+    Function { name, check, computed: Computed::By(operation), tangents: &[] }
 }
+
+const SHIFT_LEFT: Function = Function {
+    name: "shift_left",
+    check: Type::check_integer,
+    computed: Computed::By("stablehlo.shift_left"),
+    tangents: &[],
+};
+
+/// It keeps the sign of a signed integer, as Rust's does.
+const SHIFT_RIGHT: Function = Function {
+    name: "shift_right",
+    computed: Computed::As(|x| match x[0].dtype().is_unsigned() {
+        true => raw("stablehlo.shift_right_logical", &[&x[0], &x[1]]),
+        false => raw("stablehlo.shift_right_arithmetic", &[&x[0], &x[1]]),
+    }),
+    ..SHIFT_LEFT
+};

@@ -3,7 +3,7 @@
 use super::reduce::Reduction;
 use crate::Tensor;
 use crate::error::ensure;
-use crate::graph::{Input, Lowering, Primitive, Ssa, array, bind};
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, array, bind};
 use crate::shape::{Dims, Type};
 
 impl Tensor {
@@ -72,7 +72,12 @@ impl Primitive for Broadcast {
                 .zip(original)
                 .any(|(&at, &size)| at == axis && size == self.shape[axis])
         };
-        let repeated = (0..self.shape.len()).filter(is_repeated).collect();
-        vec![Some(cotangent.reduce(Reduction::Sum, repeated).reshaped(original))]
+        let repeated: Dims = (0..self.shape.len()).filter(is_repeated).collect();
+        vec![Some(cotangent.reduce(Reduction::Sum, &repeated).reshaped(original))]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        let axes = [&[0], &batch.axes(&self.axes)[..]].concat();
+        batch.get(0).broadcast_in(&batch.shape(&self.shape), axes.into())
     }
 }

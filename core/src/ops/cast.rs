@@ -1,6 +1,6 @@
-//! Changing the dtype.
+//! Changing the dtype, by value or bit for bit.
 
-use crate::graph::{Input, Lowering, Primitive, Ssa, bind};
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, bind, nonlinear};
 use crate::shape::Type;
 use crate::{DType, Tensor};
 
@@ -22,6 +22,18 @@ impl Tensor {
     #[track_caller]
     pub(super) fn to_float(&self) -> Self {
         self.cast(if self.dtype().is_float() { self.dtype() } else { DType::F32 })
+    }
+
+    /// f16 and bf16 as f32, and anything else as it is.
+    #[track_caller]
+    pub(super) fn widened_float(&self) -> Self {
+        self.cast(self.dtype().accumulator())
+    }
+
+    /// The bits of each float as an integer of the same size.
+    #[track_caller]
+    pub(super) fn reinterpreted(&self, dtype: DType) -> Self {
+        bind(Reinterpret(dtype), &[self])
     }
 
     /// Booleans and narrow integers as 32-bit integers, so that their sums do not wrap.
@@ -57,5 +69,38 @@ impl Primitive for Cast {
 
     fn transpose(&self, inputs: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
         vec![Some(cotangent.cast(inputs[0].ty().dtype))]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.get(0).cast(self.0)
+    }
+}
+
+#[derive(Hash)]
+struct Reinterpret(DType);
+
+impl Primitive for Reinterpret {
+    fn name(&self) -> &'static str {
+        "reinterpret"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
+        Ok(inputs[0].with_dtype(self.0))
+    }
+
+    fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
+        code.plain("stablehlo.bitcast_convert", inputs, result)
+    }
+
+    fn jvp(&self, _: &[Tensor], _: &Tensor, _: &[Option<Tensor>]) -> Option<Tensor> {
+        unreachable!("the result is not a float")
+    }
+
+    fn transpose(&self, _: &[Input], _: &Tensor) -> Vec<Option<Tensor>> {
+        nonlinear(self.name())
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.get(0).reinterpreted(self.0)
     }
 }

@@ -1,16 +1,22 @@
-//! Sums across devices, a device's position, and the widening that is the sum's transpose.
+//! Reductions across devices, a device's position, and the widening that is the sum's transpose.
 
+use super::exchange::Exchange;
 use super::operand::Fixed;
 use crate::error::{OrPanic, ensure};
-use crate::graph::{self, Input, Lowering, Primitive, SiteGuard, Ssa, bind, nonlinear};
+use crate::graph::{
+    self, Batch, Input, Lowering, Primitive, SiteGuard, Ssa, bind, nonlinear, table,
+};
 use crate::mesh::AxisSet;
 use crate::shape::Type;
-use crate::{DType, Mesh, Tensor, Tree};
+use crate::tree::{self, Leaf, Walk};
+use crate::{DType, Tensor, Tree};
 
 /// Reductions across devices, for a tensor or for each tensor of a tree.
 ///
-/// Outside `replicate` and `pmap` there is one device, so `psum` and `pmean` leave the values as
-/// they are, and one step function serves everywhere. A sum has the dtype of [`Tensor::sum`].
+/// Outside `replicate`, `pmap` and `shard_map` there is one device, so they leave the values as they
+/// are, and one step function serves everywhere. A sum has the dtype of [`Tensor::sum`]. Unless the
+/// axis is named, they keep apart the shards of a `Param` that `shard_map` splits, or of its
+/// gradient.
 ///
 /// ```
 /// # use gradlo::prelude::*;
@@ -37,6 +43,19 @@ pub trait Collectives: Tree + Sized {
         reduce(self, Collective::Mean, None)
     }
 
+    /// The largest over the mesh axes along which devices hold different values, or NaN if there is
+    /// one. Ties share the gradient equally.
+    #[track_caller]
+    fn pmax(&self) -> Self {
+        reduce(self, Collective::Max, None)
+    }
+
+    /// As [`pmax`](Self::pmax), with the smallest.
+    #[track_caller]
+    fn pmin(&self) -> Self {
+        reduce(self, Collective::Min, None)
+    }
+
     /// As [`psum`](Self::psum), over one axis of the mesh.
     #[track_caller]
     fn psum_over(&self, axis: &str) -> Self {
@@ -47,6 +66,18 @@ pub trait Collectives: Tree + Sized {
     #[track_caller]
     fn pmean_over(&self, axis: &str) -> Self {
         reduce(self, Collective::Mean, Some(axis))
+    }
+
+    /// As [`pmax`](Self::pmax), over one axis of the mesh.
+    #[track_caller]
+    fn pmax_over(&self, axis: &str) -> Self {
+        reduce(self, Collective::Max, Some(axis))
+    }
+
+    /// As [`pmin`](Self::pmin), over one axis of the mesh.
+    #[track_caller]
+    fn pmin_over(&self, axis: &str) -> Self {
+        reduce(self, Collective::Min, Some(axis))
     }
 }
 
@@ -66,63 +97,81 @@ pub fn axis_index(axis: &str) -> Tensor {
     bind(AxisIndex(named_axis(axis).or_panic("axis_index")), &[])
 }
 
-/// This device's position in the whole mesh, if there is one.
-pub(crate) fn replica_index() -> Option<Tensor> {
-    graph::mesh().map(|mesh| bind(AxisIndex(mesh.all_axes()), &[]))
+/// This device's position along the axes that split the batch, if there is a mesh.
+pub(crate) fn batch_index() -> Option<Tensor> {
+    graph::scope().map(|scope| device_index(scope.batch_axes))
 }
 
-fn named_axis(name: &str) -> Result<AxisSet, String> {
-    graph::mesh()
-        .ok_or_else(|| format!("there is no axis {name:?} outside replicate and pmap"))?
-        .axis(name)
+pub(super) fn device_index(axes: AxisSet) -> Tensor {
+    bind(AxisIndex(axes), &[])
+}
+
+pub(super) fn named_axis(name: &str) -> Result<AxisSet, String> {
+    let outside = || format!("there is no axis {name:?} outside replicate, pmap and shard_map");
+    graph::scope().ok_or_else(outside)?.mesh.axis(name)
+}
+
+/// The mesh axes along which an operation waits for other devices.
+pub(crate) fn communicates_along(op: &dyn graph::Op) -> AxisSet {
+    let sum = op.downcast().map(|&AllReduce(axes)| axes);
+    sum.or(op.downcast::<Exchange>().map(|exchange| exchange.axes)).unwrap_or(AxisSet::NONE)
+}
+
+pub(crate) fn is_widening(op: &dyn graph::Op) -> bool {
+    op.downcast::<Widen>().is_some()
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Collective {
     Sum,
     Mean,
+    Max,
+    Min,
 }
 
 #[track_caller]
 fn reduce<T: Tree>(tree: &T, collective: Collective, axis: Option<&str>) -> T {
-    let name = if collective == Collective::Sum { "psum" } else { "pmean" };
-    let (mesh, axis) = (graph::mesh(), axis.map(named_axis).transpose().or_panic(name));
-    let asked = axis.or(mesh.as_ref().map(Mesh::all_axes)).unwrap_or(AxisSet::NONE);
-    if let (Collective::Sum, Some(mesh)) = (collective, &mesh) {
-        let leaves = tree.named_tensors();
-        leaves.iter().try_for_each(|(path, x)| check_summable(x, path, mesh, asked)).or_panic(name);
-    }
-    let _site = SiteGuard::caller();
-    let count = |axes| Fixed(mesh.as_ref().map_or(1, |mesh| mesh.count(axes)) as u64);
-    tree.map_tensors(|x| {
+    let name = ["psum", "pmean", "pmax", "pmin"][collective as usize];
+    let (scope, axis) = (graph::scope(), axis.map(named_axis).transpose().or_panic(name));
+    let count = |axes| Fixed(scope.as_ref().map_or(1, |scope| scope.mesh.count(axes)) as u64);
+    let (_site, mut reduced) = (SiteGuard::caller(), Vec::new());
+    for Leaf { tensor: x, param, path, .. } in Walk::named(tree).leaves {
+        let unsharded = scope.as_ref().map(|at| at.mesh.all_axes() - at.sharded_along(param));
+        let asked = axis.or(unsharded).unwrap_or(AxisSet::NONE);
         let varying = asked & x.ty().varying;
-        match collective {
-            Collective::Mean if varying.is_empty() => x.clone(),
-            Collective::Mean => x.to_float().all_reduce(varying) / count(varying),
+        reduced.push(match collective {
             Collective::Sum => {
-                let (constant, sum) = (
-                    (asked & graph::constant_along(x)) - varying,
-                    x.to_summable().all_reduce(varying),
-                );
-                if constant.is_empty() {
-                    return sum;
+                check_summable(x, &path, asked).or_panic(name);
+                let constant = (asked & graph::constant_along(x)) - varying;
+                let mut sum = x.to_summable().all_reduce(varying);
+                if !constant.is_empty() {
+                    sum *= count(constant);
+                    graph::mark_summed(&sum, constant);
                 }
-                let sum = sum * count(constant);
-                graph::mark_summed(&sum, constant);
                 sum
             }
-        }
-    })
+            _ if varying.is_empty() => x.clone(),
+            Collective::Mean => {
+                let x = x.to_float();
+                (x.widened_float().all_reduce(varying) / count(varying)).cast(x.dtype())
+            }
+            // XLA's own maximum over devices loses NaN.
+            Collective::Max => x.expanded(0).gathered(varying, 0).max_along(0),
+            Collective::Min => x.expanded(0).gathered(varying, 0).min_along(0),
+        });
+    }
+    tree::refilled(tree, reduced)
 }
 
-fn check_summable(x: &Tensor, path: &str, mesh: &Mesh, asked: AxisSet) -> Result<(), String> {
+pub(super) fn check_summable(x: &Tensor, path: &str, asked: AxisSet) -> Result<(), String> {
+    let Some(scope) = graph::scope().filter(|_| !asked.is_empty()) else { return Ok(()) };
     ensure!(
-        asked.is_empty() || !(asked & (x.ty().varying | graph::constant_along(x))).is_empty(),
+        !(asked & (x.ty().varying | graph::constant_along(x))).is_empty(),
         "{} is already the same on all devices along {:?}, so the sum would only multiply it by \
          {}. Remove the psum, or use pmean, which leaves such values alone",
-        crate::tree::describe(path, x),
-        mesh.names(asked),
-        mesh.count(asked),
+        tree::describe(path, x),
+        scope.mesh.names(asked),
+        scope.mesh.count(asked),
     );
     Ok(())
 }
@@ -165,13 +214,13 @@ impl Primitive for AllReduce {
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         let groups = code.target.mesh.groups(self.0);
-        let (count, size) = (groups.len(), groups[0].len());
-        if size == 1 || result.len() == 0 {
-            return inputs[0].retyped(result);
+        if groups[0].len() == 1 {
+            return inputs[0].clone();
         }
-        let groups =
-            format_args!("replica_groups = dense<{groups:?}> : tensor<{count}x{size}xi64>");
-        code.reduction("stablehlo.all_reduce", inputs, "stablehlo.add", groups, result)
+        let groups = format_args!("replica_groups = {}", table(&groups));
+        code.accumulating(inputs, result, |code, inputs, result| {
+            code.reduction("stablehlo.all_reduce", inputs, "stablehlo.add", groups, result)
+        })
     }
 
     fn jvp(&self, _: &[Tensor], _: &Tensor, tangents: &[Option<Tensor>]) -> Option<Tensor> {
@@ -180,6 +229,10 @@ impl Primitive for AllReduce {
 
     fn transpose(&self, _: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
         vec![Some(cotangent.widen(self.0))]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.get(0).all_reduce(self.0)
     }
 }
 
@@ -195,8 +248,8 @@ impl Primitive for Widen {
         Ok(inputs[0].with_varying(inputs[0].varying | self.0))
     }
 
-    fn lower(&self, _: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
-        inputs[0].retyped(result)
+    fn lower(&self, _: &mut Lowering, inputs: &[&Ssa], _: &Type) -> Ssa {
+        inputs[0].clone()
     }
 
     /// Under a per-replica loss the tangent varies already, so no sum arises in the gradient.
@@ -206,6 +259,10 @@ impl Primitive for Widen {
 
     fn transpose(&self, _: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
         vec![Some(cotangent.all_reduce(self.0))]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.get(0).widen(self.0)
     }
 }
 
@@ -245,5 +302,9 @@ impl Primitive for AxisIndex {
 
     fn transpose(&self, _: &[Input], _: &Tensor) -> Vec<Option<Tensor>> {
         nonlinear(self.name())
+    }
+
+    fn batch(&self, _: &Batch) -> Tensor {
+        unreachable!("it has no inputs")
     }
 }

@@ -2,7 +2,7 @@
 
 use super::operand::{Fixed, binary, elementwise, pair};
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Input, Lowering, Primitive, Ssa, nonlinear};
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, nonlinear};
 use crate::shape::Type;
 use crate::{DType, Operand, Tensor};
 
@@ -42,6 +42,12 @@ impl Tensor {
         let [on_true, on_false] = pair(&on_true, &on_false).or_panic("select");
         elementwise(Select, &[self, &on_true, &on_false])
     }
+
+    /// As [`Tensor::select`], where this tensor has the leading axes of `on_true`.
+    #[track_caller]
+    pub(crate) fn select_leading(&self, on_true: &Self, on_false: &Self) -> Self {
+        self.broadcast_from_start(on_true.shape()).select(on_true, on_false)
+    }
 }
 
 #[derive(Hash)]
@@ -70,6 +76,10 @@ impl Primitive for Compare {
     fn transpose(&self, _: &[Input], _: &Tensor) -> Vec<Option<Tensor>> {
         nonlinear(self.name)
     }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.bind(Self { ..*self })
+    }
 }
 
 #[derive(Hash)]
@@ -96,7 +106,7 @@ impl Primitive for Select {
         result: &Tensor,
         tangents: &[Option<Tensor>],
     ) -> Option<Tensor> {
-        let [a, b] = [1, 2].map(|at| tangents[at].clone().unwrap_or_else(|| result.zeros_like()));
+        let [a, b] = [1, 2].map(|at| crate::autodiff::or_zeros(&tangents[at], result));
         Some(inputs[0].select(a, b))
     }
 
@@ -107,5 +117,9 @@ impl Primitive for Select {
             inputs[1].cotangent(|| condition.select(cotangent, Fixed(0))),
             inputs[2].cotangent(|| condition.select(Fixed(0), cotangent)),
         ]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.bind(Self)
     }
 }

@@ -4,8 +4,12 @@ use std::any::TypeId;
 use std::hash::Hash;
 use std::sync::Arc;
 
+use crate::autodiff::{Backward, Reverse};
 use crate::cache::Key;
-use crate::graph::{Graph, Input, Lowering, Op, Ssa, Tensors, Types, nonlinear};
+use crate::graph::{
+    Batch, Graph, Input, Lowering, Mapped, Nested, Op, Ssa, Tensors, Types, nonlinear,
+};
+use crate::mesh::AxisSet;
 use crate::shape::Type;
 use crate::{Tensor, autodiff};
 
@@ -21,25 +25,16 @@ pub(super) trait Composite: Hash + Send + Sync + 'static {
     fn define(&self, inputs: &[Tensor]) -> Tensors;
 
     /// The rule for reverse mode, if there is a better one than follows from the definition.
-    fn backward(&self) -> Option<&dyn Backward>;
+    fn backward(&self) -> Option<Arc<dyn Backward>>;
+
+    /// The results under `vmap`, if it can stay whole. Otherwise its definition is mapped.
+    fn batch(&self, batch: &Batch) -> Option<Tensors>;
 
     /// Emits a call of a kernel, where one beats the plain lowering.
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>>;
 
     /// See [`Op::fuse`].
     fn fuse(&self, next: &dyn Op) -> Option<Arc<dyn Op>>;
-}
-
-/// A reverse-mode rule. It is written in differentiable operations, which gives higher orders.
-pub(crate) trait Backward {
-    /// The cotangent of each linear input, from the values of the inputs and results.
-    fn cotangents(
-        &self,
-        inputs: &[&Tensor],
-        results: &[&Tensor],
-        cotangents: &[Option<Tensor>],
-        wanted: &[bool],
-    ) -> Vec<Option<Tensor>>;
 }
 
 /// A composite as a node of the graph.
@@ -71,15 +66,27 @@ impl<C: Composite> Op for Whole<C> {
         _: &[Tensor],
         tangents: &[Option<Tensor>],
     ) -> Vec<Option<Tensor>> {
-        autodiff::tangents_of(inputs, tangents, |inputs| self.0.define(inputs))
+        autodiff::with_tangents(inputs, tangents, |inputs| self.0.define(inputs).into_vec()).1
     }
 
     fn transpose(&self, _: &[Input], _: &[Option<Tensor>]) -> Vec<Option<Tensor>> {
         nonlinear(self.name())
     }
 
-    fn backward(&self) -> Option<&dyn Backward> {
-        self.0.backward()
+    fn batch(&self, batch: &Batch) -> Vec<Mapped> {
+        if let Some(results) = self.0.batch(batch) {
+            return results.into_iter().map(Mapped::each).collect();
+        }
+        let define = |inputs: &[Tensor]| Ok(self.0.define(inputs).into_vec());
+        crate::transform::map_examples(batch.inputs, batch.size, define).expect("it was checked")
+    }
+
+    fn reverse(&self, _: &[bool], _: AxisSet) -> Result<Option<Reverse>, String> {
+        Ok(self.0.backward().map(Reverse::by))
+    }
+
+    fn nested(&self) -> Option<&dyn Nested> {
+        None
     }
 
     fn fuse(&self, next: &dyn Op) -> Option<Arc<dyn Op>> {

@@ -1,7 +1,7 @@
 //! Operations without inputs: a number, and positions along an axis.
 
 use crate::dtype::Scalar;
-use crate::graph::{Input, Lowering, Primitive, Ssa, bind, nonlinear};
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, bind, nonlinear};
 use crate::shape::Type;
 use crate::{DType, Tensor};
 
@@ -40,6 +40,10 @@ impl Primitive for Constant {
     fn transpose(&self, _: &[Input], _: &Tensor) -> Vec<Option<Tensor>> {
         nonlinear(self.name())
     }
+
+    fn batch(&self, _: &Batch) -> Tensor {
+        unreachable!("it has no inputs")
+    }
 }
 
 #[derive(Hash)]
@@ -72,5 +76,9 @@ impl Primitive for Iota {
 
     fn transpose(&self, _: &[Input], _: &Tensor) -> Vec<Option<Tensor>> {
         nonlinear(self.name())
+    }
+
+    fn batch(&self, _: &Batch) -> Tensor {
+        unreachable!("it has no inputs")
     }
 }

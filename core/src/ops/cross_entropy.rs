@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
-use super::composite::{Backward, Composite, Whole};
-use super::iota;
+use super::composite::{Composite, Whole};
 use super::operand::Fixed;
-use crate::dtype::{Number, Scalar};
+use super::softmax::shifted;
+use super::take::check_labels;
+use crate::Tensor;
+use crate::autodiff::{Backward, Pull};
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Lowering, Op, Ssa, Tensors, Types, bind};
+use crate::graph::{Batch, Lowering, Op, Ssa, Tensors, Types, bind};
 use crate::shape::Type;
-use crate::tensor::Data;
-use crate::{DType, KeepDims, Tensor};
 
 /// `-log softmax(logits)[label]` for each example, from floats `[…, classes]` and integers `[…]`.
 ///
@@ -41,32 +41,11 @@ fn check(logits: &Type, labels: &Tensor) -> Result<(), String> {
         ty.dtype.is_integer() && ty.shape[..] == *examples,
         "the logits {logits} need integer labels of shape {examples:?}, not {ty}"
     );
-    if let Data::Host(host) = labels.data() {
-        for (at, bytes) in host.bytes().chunks(ty.dtype.size()).enumerate() {
-            let label = Scalar::from_bytes(ty.dtype, bytes).number();
-            ensure!(
-                matches!(label, Number::Int(label) if (0..classes as i128).contains(&label)),
-                "the label {label} at position {at} is out of range for {classes} classes"
-            );
-        }
-    }
-    Ok(())
+    check_labels(labels, classes)
 }
 
 #[derive(Hash)]
 struct CrossEntropy;
-
-/// The logits less their maximum, so that no exponential overflows.
-fn shifted(logits: &Tensor) -> Tensor {
-    logits - logits.max_along(KeepDims(-1)).stop_gradient()
-}
-
-/// Whether each class is its example's label. A label out of range matches none.
-fn one_hot(labels: &Tensor, shape: &[usize]) -> Tensor {
-    let labels = if labels.dtype().size() < 4 { labels.cast(DType::I32) } else { labels.clone() };
-    let classes = iota(labels.dtype(), shape, labels.ndim());
-    labels.broadcast_from_start(shape).equal(classes)
-}
 
 impl Composite for CrossEntropy {
     fn name(&self) -> &'static str {
@@ -78,15 +57,20 @@ impl Composite for CrossEntropy {
     }
 
     fn define(&self, inputs: &[Tensor]) -> Tensors {
-        let (logits, hot) = (shifted(&inputs[0]), one_hot(&inputs[1], inputs[0].shape()));
+        let logits = shifted(&inputs[0].widened_float(), inputs[1].ndim());
+        let hot = inputs[1].matches_class(logits.shape());
         let loss = logits.exp().sum_along(-1).log() - hot.select(&logits, Fixed(0)).sum_along(-1);
         // Added and not selected, so that the derivatives are those of `cotangents` for any label.
         let poison = hot.max_along(-1).select(Fixed(0), Fixed(f64::NAN));
-        smallvec![&loss + poison.cast(loss.dtype())]
+        smallvec![(&loss + poison.cast(loss.dtype())).cast(inputs[0].dtype())]
     }
 
-    fn backward(&self) -> Option<&dyn Backward> {
-        Some(self)
+    fn backward(&self) -> Option<Arc<dyn Backward>> {
+        Some(Arc::new(Self))
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Tensors> {
+        Some(smallvec![batch.bind(Whole(Self))])
     }
 
     fn kernel(&self, _: &mut Lowering, _: &[&Ssa], _: &[Type]) -> Option<Vec<Ssa>> {
@@ -99,17 +83,12 @@ impl Composite for CrossEntropy {
 }
 
 impl Backward for CrossEntropy {
-    fn cotangents(
-        &self,
-        inputs: &[&Tensor],
-        _: &[&Tensor],
-        cotangents: &[Option<Tensor>],
-        _: &[bool],
-    ) -> Vec<Option<Tensor>> {
-        let (shape, exps) = (inputs[0].shape(), shifted(inputs[0]).exp());
-        let errors =
-            &exps / exps.sum_along(KeepDims(-1)) - one_hot(inputs[1], shape).cast(exps.dtype());
-        let scale = |cotangent: &Tensor| errors * cotangent.broadcast_from_start(shape);
+    fn cotangents(&self, &Pull { inputs, cotangents, .. }: &Pull) -> Vec<Option<Tensor>> {
+        let (logits, shape) = (inputs[0].widened_float(), inputs[0].shape());
+        let errors = logits.softmax(-1) - inputs[1].matches_class(shape).cast(logits.dtype());
+        let scale = |cotangent: &Tensor| {
+            (errors * cotangent.widened_float().broadcast_from_start(shape)).cast(inputs[0].dtype())
+        };
         vec![cotangents[0].as_ref().map(scale), None]
     }
 }

@@ -6,12 +6,13 @@ use gradlo_kernels::{Epilogue, Matrix};
 use gradlo_pjrt::ffi::{Call, Handler};
 use smallvec::smallvec;
 
-use super::composite::{Backward, Composite, Whole};
+use super::composite::{Composite, Whole};
 use super::matmul::{self, Form};
 use super::relu::{Gate, Relu};
 use super::sum_rows::sum_rows;
+use crate::autodiff::{Backward, Pull};
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Lowering, Op, Ssa, Tensors, Types, bind};
+use crate::graph::{Batch, Lowering, Op, Ssa, Tensors, Types, bind};
 use crate::shape::Type;
 use crate::{DType, Tensor};
 
@@ -102,8 +103,16 @@ impl Composite for Dense {
         smallvec![y]
     }
 
-    fn backward(&self) -> Option<&dyn Backward> {
-        Some(self)
+    fn backward(&self) -> Option<Arc<dyn Backward>> {
+        Some(Arc::new(*self))
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Tensors> {
+        // The examples are only more rows, if they share all else.
+        let (x, shared) = batch.inputs.split_first()?;
+        let inputs: Vec<_> = [x].into_iter().chain(shared).map(|input| &input.tensor).collect();
+        let stays_whole = self.form != Form::Left && shared.iter().all(|input| !input.is_mapped);
+        stays_whole.then(|| smallvec![bind(Whole(*self), &inputs)])
     }
 
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>> {
@@ -120,6 +129,7 @@ impl Composite for Dense {
         if result.dtype != DType::F32 || work < KERNEL_FROM {
             return None;
         }
+        code.count(&inputs[0].ty, 2 * as_matrix(&result.shape)[1]);
         let ballast = (work >= BACKGROUND_FROM).then(|| code.ballast()).flatten();
         let inputs: Vec<_> = inputs.iter().copied().chain(&ballast).collect();
         Some(vec![code.kernel(Self::NAME, &inputs, &config, result)])
@@ -133,19 +143,13 @@ impl Composite for Dense {
 }
 
 impl Backward for Dense {
-    fn cotangents(
-        &self,
-        inputs: &[&Tensor],
-        _: &[&Tensor],
-        cotangents: &[Option<Tensor>],
-        wanted: &[bool],
-    ) -> Vec<Option<Tensor>> {
+    fn cotangents(&self, &Pull { inputs, cotangents, wanted, .. }: &Pull) -> Vec<Option<Tensor>> {
         let cotangent = cotangents[0].as_ref().expect("a node without cotangents is skipped");
         let product =
             |(form, operands): (Form, [&Tensor; 2])| bind(Whole(Self::of(form)), &operands);
         let of_input = |at| match at {
-            0 => product(self.form.toward_a(inputs[1], cotangent)),
-            1 => product(self.form.toward_b(inputs[0], cotangent)),
+            0 => product(self.form.toward_a(&inputs[1], cotangent)),
+            1 => product(self.form.toward_b(&inputs[0], cotangent)),
             _ => sum_rows(cotangent),
         };
         wanted.iter().enumerate().map(|(at, wanted)| wanted.then(|| of_input(at))).collect()

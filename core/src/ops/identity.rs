@@ -1,7 +1,7 @@
 //! Operations that change no value, and matter only to differentiation.
 
 use crate::Tensor;
-use crate::graph::{self, Input, Lowering, Primitive, Ssa, bind};
+use crate::graph::{self, Batch, Input, Lowering, Primitive, Ssa, bind};
 use crate::shape::Type;
 
 impl Tensor {
@@ -46,5 +46,9 @@ impl Primitive for Identity {
 
     fn transpose(&self, _: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
         vec![self.passes_tangents.then(|| cotangent.clone())]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.bind(Self { ..*self })
     }
 }

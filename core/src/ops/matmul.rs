@@ -2,7 +2,7 @@
 
 use super::{add_tangents, dense};
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Fusion, Input, Lowering, Primitive, Ssa, bind, nonlinear};
+use crate::graph::{Batch, Fusion, Input, Lowering, Primitive, Ssa, bind, nonlinear};
 use crate::shape::{self, Dims, Type};
 use crate::{DType, Tensor};
 
@@ -91,6 +91,10 @@ impl Form {
     }
 }
 
+/// The default precision would let a GPU or TPU round f32 operands to fewer bits.
+pub(super) const FULL_PRECISION: &str =
+    "precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
+
 #[derive(Hash)]
 struct Dot(Form);
 
@@ -109,16 +113,17 @@ impl Primitive for Dot {
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         let (batch, (left, right)) = (Vec::from_iter(0..result.rank() - 2), self.0.contracted());
-        // The default precision would let a GPU or TPU round f32 operands to fewer bits.
         let attributes = format_args!(
             "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = {batch:?}, \
              rhs_batching_dimensions = {batch:?}, lhs_contracting_dimensions = [{}], \
-             rhs_contracting_dimensions = [{}]>, precision_config = [#stablehlo<precision \
-             HIGHEST>, #stablehlo<precision HIGHEST>]",
+             rhs_contracting_dimensions = [{}]>, {FULL_PRECISION}",
             batch.len() + left,
             batch.len() + right,
         );
-        code.emit("stablehlo.dot_general", inputs, attributes, result)
+        code.count(result, 2 * inputs[0].ty.shape[batch.len() + left]);
+        code.multiplying(inputs, result, |code, inputs, result| {
+            code.emit("stablehlo.dot_general", inputs, attributes, result)
+        })
     }
 
     fn jvp(&self, inputs: &[Tensor], _: &Tensor, tangents: &[Option<Tensor>]) -> Option<Tensor> {
@@ -135,5 +140,19 @@ impl Primitive for Dot {
             [Input::Known(a), _] => vec![None, product(self.0.toward_b(a, cotangent))],
             _ => nonlinear(self.name()),
         }
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        let Some(at) = batch.inputs.iter().position(|input| !input.is_mapped) else {
+            return batch.bind(Self(self.0));
+        };
+        // With one operand shared, the examples are only more rows or columns of the other.
+        let (shared, mapped) = (&batch.inputs[at].tensor, batch.get(1 - at));
+        let (leading, contracted) = (shared.ndim() - 2, <[usize; 2]>::from(self.0.contracted()));
+        let (free, of_result) = (leading + 1 - contracted[1 - at], leading + 1 - at);
+        let (each, merged) = (mapped.shape()[free + 1], mapped.moved(0, free).merged(free));
+        let product =
+            if at == 0 { self.0.dot(shared, &merged) } else { self.0.dot(&merged, shared) };
+        product.regrouped(of_result, 1, &[batch.size, each]).moved(of_result, 0)
     }
 }

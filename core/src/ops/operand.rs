@@ -8,7 +8,7 @@ use crate::dtype::{Scalar, Sealed};
 use crate::error::OrPanic;
 use crate::graph::{Fusion, Primitive, bind};
 use crate::mesh::AxisSet;
-use crate::shape::{self, Dims};
+use crate::shape;
 use crate::{DType, Param, Tensor};
 
 /// A tensor, a reference to one, or a Rust number, which takes the dtype of the other operand.
@@ -69,7 +69,8 @@ macro_rules! numbers {
     )*};
 }
 numbers!(bool => bool, i32 => i32, i64 => i64, u8 => u8, u32 => u32, u64 => u64, usize => u64,
-    f32 => f32, f64 => f64);
+    i8 => i8, i16 => i16, u16 => u16, isize => i64, f32 => f32, f64 => f64,
+    half::f16 => half::f16, half::bf16 => half::bf16);
 
 /// A number of gradlo's own, which is written into the program even where a user's would be an
 /// argument. Use it only inside a trace or a fusion.
@@ -106,14 +107,8 @@ pub(super) fn elementwise(op: impl Primitive, inputs: &[&Tensor]) -> Tensor {
     if inputs.iter().all(|input| input.shape() == inputs[0].shape()) {
         return bind(op, inputs);
     }
-    let shape =
-        inputs.iter().try_fold(Dims::new(), |so_far, x| shape::broadcast(&so_far, x.shape()));
-    let shape = shape.ok_or_else(|| {
-        let types: Vec<_> = inputs.iter().map(|input| input.ty().to_string()).collect();
-        let rule = "counted from the last axis, sizes must be equal or 1";
-        format!("cannot broadcast {}: {rule}", types.join(" with "))
-    });
-    let shape = shape.or_panic(op.name());
+    let types: SmallVec<[_; 3]> = inputs.iter().map(|input| input.ty()).collect();
+    let shape = shape::broadcast_all(&types).or_panic(op.name());
     // Widening comes first, so that the sum over devices in a gradient is of the small shape.
     let varying: AxisSet = inputs.iter().map(|input| input.ty().varying).collect();
     let fusion = Fusion::open();

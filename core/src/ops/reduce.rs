@@ -1,123 +1,192 @@
-//! Sums and maxima along axes.
+//! Sums, products, maxima and minima along axes.
 
+use crate::autodiff::tangent_of;
 use crate::dtype::Scalar;
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Fusion, Input, Lowering, Primitive, Ssa, array, bind, nonlinear};
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, array, bind, fused, linear, nonlinear};
 use crate::shape::{Dims, Type};
-use crate::{Axes, Tensor};
+use crate::{Axes, DType, Tensor};
 
-impl Tensor {
-    /// The sum of all elements. Booleans and integers of under 32 bits are summed in 32 bits.
+/// Each row gives a method that reduces some axes, and the name of the one that reduces all.
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $all:ident, $along:ident: |$x:ident, $axes:ident| $body:expr;)*) => {
+        impl Tensor {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $all(&self) -> Self {
+                self.$along(&Vec::from_iter(0..self.ndim() as isize)[..])
+            }
+
+            #[doc = concat!("As [`Tensor::", stringify!($all), "`], along some axes.")]
+            #[track_caller]
+            pub fn $along(&self, axes: impl Axes) -> Self {
+                let mut resolved = self.ty().axes(axes.axes()).or_panic(stringify!($all));
+                resolved.sort_unstable();
+                let ($x, $axes) = (self, &resolved[..]);
+                fused!(($body).kept(self.ty(), &resolved, axes.keep_dims()))
+            }
+        )*}
+    };
+}
+pub(super) use reductions;
+
+reductions! {
+    /// The sum of all elements. Booleans and integers of under 32 bits are summed in 32 bits, and
+    /// f16 and bf16 accumulate in f32.
     ///
     /// Inside `replicate` or `pmap` it covers this device's part; `psum` adds those up.
-    #[track_caller]
-    pub fn sum(&self) -> Self {
-        self.sum_along(&self.all_axes()[..])
-    }
-
-    /// As [`Tensor::sum`], along some axes.
     ///
     /// ```
     /// # use gradlo::prelude::*;
     /// assert_eq!(Tensor::new([[1, 2], [3, 4]]).sum_along(0).to_vec::<i32>()?, [4, 6]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
-    #[track_caller]
-    pub fn sum_along(&self, axes: impl Axes) -> Self {
-        let fusion = Fusion::open();
-        fusion.close(self.to_summable().reduce_along(Reduction::Sum, &axes))
-    }
-
+    sum, sum_along: |x, axes| x.to_summable().reduce(Reduction::Sum, axes);
+    /// The product of all elements, with the dtype of [`Tensor::sum`].
+    prod, prod_along: |x, axes| x.to_summable().reduce(Reduction::Product, axes);
     /// The largest element, or NaN if there is one. Ties share the gradient equally.
-    #[track_caller]
-    pub fn max(&self) -> Self {
-        self.max_along(&self.all_axes()[..])
-    }
+    max, max_along: |x, axes| x.reduce(Reduction::Max, axes);
+    /// The smallest element, or NaN if there is one. Ties share the gradient equally.
+    min, min_along: |x, axes| x.reduce(Reduction::Min, axes);
+    /// Whether no element is zero or `false`.
+    all, all_along: |x, axes| !(!x.cast(DType::Bool)).reduce(Reduction::Any, axes);
+    /// Whether some element is not zero or `false`.
+    any, any_along: |x, axes| x.cast(DType::Bool).reduce(Reduction::Any, axes);
+    /// The i32 number of elements that are not zero or `false`.
+    count_nonzero, count_nonzero_along:
+        |x, axes| x.cast(DType::Bool).to_summable().reduce(Reduction::Sum, axes);
+}
 
-    /// As [`Tensor::max`], along some axes.
-    #[track_caller]
-    pub fn max_along(&self, axes: impl Axes) -> Self {
-        let fusion = Fusion::open();
-        fusion.close(self.reduce_along(Reduction::Max, &axes))
-    }
-
-    pub(super) fn all_axes(&self) -> Vec<isize> {
-        (0..self.ndim() as isize).collect()
-    }
-
-    #[track_caller]
-    fn reduce_along(&self, reduction: Reduction, axes: &dyn Axes) -> Self {
-        let mut resolved = self.ty().axes(axes.axes()).or_panic(reduction.name());
-        resolved.sort_unstable();
-        let mut kept = self.ty().shape.clone();
-        resolved.iter().for_each(|&axis| kept[axis] = 1);
-        let reduced = self.reduce(reduction, resolved);
-        if axes.keep_dims() { reduced.reshaped(&kept) } else { reduced }
-    }
-
+impl Tensor {
     /// `axes` are in rising order.
     #[track_caller]
-    pub(super) fn reduce(&self, reduction: Reduction, axes: Dims) -> Self {
-        if axes.is_empty() { self.clone() } else { bind(Reduce { reduction, axes }, &[self]) }
+    pub(super) fn reduce(&self, reduction: Reduction, axes: &[usize]) -> Self {
+        match axes {
+            [] => self.clone(),
+            _ => bind(Reduce { reduction, axes: axes.into() }, &[self]),
+        }
+    }
+
+    /// A result with the reduced axes of `input` put back at size 1, if `keep` says so.
+    #[track_caller]
+    pub(super) fn kept(&self, input: &Type, axes: &[usize], keep: bool) -> Self {
+        let mut shape = input.shape.clone();
+        axes.iter().for_each(|&axis| shape[axis] = 1);
+        if keep { self.reshaped(&shape) } else { self.clone() }
     }
 }
 
 #[derive(Clone, Copy, Hash, PartialEq)]
 pub(super) enum Reduction {
     Sum,
+    Product,
     Max,
+    Min,
+    Any,
 }
 
 impl Reduction {
-    fn name(self) -> &'static str {
+    pub fn combiner(self) -> &'static str {
         match self {
-            Self::Sum => "sum",
-            Self::Max => "max",
+            Self::Sum => "stablehlo.add",
+            Self::Product => "stablehlo.multiply",
+            Self::Max => "stablehlo.maximum",
+            Self::Min => "stablehlo.minimum",
+            Self::Any => "stablehlo.or",
+        }
+    }
+
+    pub fn combine(self, a: &Tensor, b: &Tensor) -> Tensor {
+        match self {
+            Self::Sum => a + b,
+            Self::Product => a * b,
+            Self::Max => a.maximum(b),
+            Self::Min => a.minimum(b),
+            Self::Any => a | b,
+        }
+    }
+
+    /// The value that changes nothing.
+    pub fn identity(self, dtype: DType) -> Scalar {
+        match self {
+            Self::Sum | Self::Any => Scalar::zero(dtype),
+            Self::Product => Scalar::one(dtype),
+            Self::Max => Scalar::lowest(dtype),
+            Self::Min => Scalar::highest(dtype),
+        }
+    }
+
+    /// Emits `stablehlo.reduce` or `stablehlo.reduce_window`.
+    pub fn lower(
+        self,
+        code: &mut Lowering,
+        name: &str,
+        input: &Ssa,
+        attributes: std::fmt::Arguments,
+        result: &Type,
+    ) -> Ssa {
+        let emit = |code: &mut Lowering, inputs: &[&Ssa], result: &Type| {
+            let start = code.constant(self.identity(result.dtype), &[]);
+            code.reduction(name, &[inputs[0], &start], self.combiner(), attributes, result)
+        };
+        match self {
+            Self::Sum | Self::Product => code.accumulating(&[input], result, emit),
+            _ => emit(code, &[input], result),
         }
     }
 }
 
-#[derive(Hash)]
+#[derive(Clone, Hash)]
 struct Reduce {
     reduction: Reduction,
     axes: Dims,
 }
 
 impl Reduce {
-    fn other_axes(&self, ty: &Type) -> Dims {
-        (0..ty.rank()).filter(|axis| !self.axes.contains(axis)).collect()
-    }
-
     /// Repeats a result along the reduced axes of `input`.
     fn spread(&self, result: &Tensor, input: &Type) -> Tensor {
-        result.broadcast_in(&input.shape, self.other_axes(input))
+        result.broadcast_in(&input.shape, input.other_axes(&self.axes))
+    }
+
+    /// The product by halves, whose derivative needs no division and so is right at zeros.
+    fn product_by_halves(&self, x: &Tensor) -> Tensor {
+        let mut rest = x.widened_float();
+        for &axis in &self.axes {
+            while rest.shape()[axis] != 1 {
+                let half = rest.shape()[axis].div_ceil(2).max(1);
+                let mut widths = vec![(0, 0); rest.ndim()];
+                widths[axis].1 = 2 * half - rest.shape()[axis];
+                let even = rest.padded(&widths, Scalar::one(rest.dtype()));
+                rest = even.cut(axis, 0..half) * even.cut(axis, half..2 * half);
+            }
+        }
+        rest.reduce(Reduction::Sum, &self.axes).cast(x.dtype())
     }
 }
 
 impl Primitive for Reduce {
     fn name(&self) -> &'static str {
-        self.reduction.name()
+        match self.reduction {
+            Reduction::Sum => "sum",
+            Reduction::Product => "prod",
+            Reduction::Max => "max",
+            Reduction::Min => "min",
+            Reduction::Any => "any",
+        }
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        let ty = inputs[0];
-        let is_empty = self.axes.iter().any(|&axis| ty.shape[axis] == 0);
-        ensure!(
-            self.reduction == Reduction::Sum || !is_empty,
-            "{ty} is empty along {:?}",
-            self.axes
-        );
-        Ok(ty.with_shape(&self.other_axes(ty).iter().map(|&axis| ty.shape[axis]).collect::<Dims>()))
+        let (ty, axes) = (inputs[0], &self.axes);
+        let needs_element = matches!(self.reduction, Reduction::Max | Reduction::Min);
+        let is_empty = axes.iter().any(|&axis| ty.shape[axis] == 0);
+        ensure!(!(needs_element && is_empty), "{ty} is empty along {axes:?}");
+        Ok(ty.with_shape(&ty.other_axes(axes).iter().map(|&axis| ty.shape[axis]).collect::<Dims>()))
     }
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
-        let (start, combiner) = match self.reduction {
-            Reduction::Sum => (Scalar::zero(result.dtype), "stablehlo.add"),
-            Reduction::Max => (Scalar::lowest(result.dtype), "stablehlo.maximum"),
-        };
-        let start = code.constant(start, &[]);
+        code.count(&inputs[0].ty, 1);
         let axes = format_args!("dimensions = {}", array(&self.axes));
-        code.reduction("stablehlo.reduce", &[inputs[0], &start], combiner, axes, result)
+        self.reduction.lower(code, "stablehlo.reduce", inputs[0], axes, result)
     }
 
     fn jvp(
@@ -127,20 +196,25 @@ impl Primitive for Reduce {
         tangents: &[Option<Tensor>],
     ) -> Option<Tensor> {
         let (x, dx) = (&inputs[0], tangents[0].as_ref()?);
-        let sum = |terms: &Tensor| terms.reduce(Reduction::Sum, self.axes.clone());
-        Some(match self.reduction {
-            Reduction::Sum => sum(dx),
-            Reduction::Max => {
+        match self.reduction {
+            Reduction::Sum | Reduction::Any => linear(self, tangents),
+            Reduction::Product => tangent_of(x, dx, |x| self.product_by_halves(x)),
+            Reduction::Max | Reduction::Min => {
+                let sum = |terms: &Tensor| terms.reduce(Reduction::Sum, &self.axes);
                 let chosen = x.equal(self.spread(result, x.ty())).cast(x.dtype());
-                sum(&(dx * &chosen)) / sum(&chosen)
+                Some(sum(&(dx * &chosen)) / sum(&chosen))
             }
-        })
+        }
     }
 
     fn transpose(&self, inputs: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
         match self.reduction {
             Reduction::Sum => vec![Some(self.spread(cotangent, inputs[0].ty()))],
-            Reduction::Max => nonlinear(self.name()),
+            _ => nonlinear(self.name()),
         }
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.get(0).reduce(self.reduction, &batch.axes(&self.axes))
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::Tensor;
 use crate::dtype::Scalar;
-use crate::graph::{Input, Lowering, Primitive, Ssa, bind, nonlinear};
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, bind, nonlinear};
 use crate::shape::Type;
 
 impl Tensor {
@@ -49,6 +49,10 @@ impl Primitive for Relu {
     fn transpose(&self, _: &[Input], _: &Tensor) -> Vec<Option<Tensor>> {
         nonlinear(self.name())
     }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.bind(Self)
+    }
 }
 
 #[derive(Hash)]
@@ -76,5 +80,9 @@ impl Primitive for Gate {
     fn transpose(&self, inputs: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
         let Input::Known(gate) = inputs[1] else { nonlinear(self.name()) };
         vec![Some(cotangent.gated(gate)), None]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.bind(Self)
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::Tensor;
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Input, Lowering, Primitive, Ssa, array, bind};
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, array, bind};
 use crate::shape::{Dims, Type};
 use crate::tensor::Data;
 
@@ -73,6 +73,19 @@ impl Tensor {
         bind(Transpose(self.ty().axes(axes.as_ref()).or_panic("transpose")), &[self])
     }
 
+    /// As [`Tensor::transpose`], for an order that is known to be one.
+    #[track_caller]
+    pub(super) fn permuted(&self, order: &[usize]) -> Self {
+        if order.is_sorted() { self.clone() } else { bind(Transpose(order.into()), &[self]) }
+    }
+
+    /// Undoes [`Tensor::permuted`].
+    pub(super) fn unpermuted(&self, order: &[usize]) -> Self {
+        let mut inverse = Dims::from(order);
+        order.iter().enumerate().for_each(|(at, &axis)| inverse[axis] = at);
+        self.permuted(&inverse)
+    }
+
     /// Reshapes to a shape that is known to have as many elements.
     #[track_caller]
     pub(crate) fn reshaped(&self, shape: &[usize]) -> Self {
@@ -125,6 +138,10 @@ impl Primitive for Reshape {
     fn transpose(&self, inputs: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
         vec![Some(cotangent.reshaped(&inputs[0].ty().shape))]
     }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.get(0).reshaped(&batch.shape(&self.0))
+    }
 }
 
 #[derive(Hash)]
@@ -155,12 +172,14 @@ impl Primitive for Transpose {
     }
 
     fn jvp(&self, _: &[Tensor], _: &Tensor, tangents: &[Option<Tensor>]) -> Option<Tensor> {
-        Some(bind(Self(self.0.clone()), &[tangents[0].as_ref()?]))
+        Some(tangents[0].as_ref()?.permuted(&self.0))
     }
 
     fn transpose(&self, _: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
-        let mut inverse = self.0.clone();
-        self.0.iter().enumerate().for_each(|(at, &axis)| inverse[axis] = at);
-        vec![Some(bind(Self(inverse), &[cotangent]))]
+        vec![Some(cotangent.unpermuted(&self.0))]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.get(0).permuted(&[&[0], &batch.axes(&self.0)[..]].concat())
     }
 }

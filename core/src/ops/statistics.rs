@@ -1,30 +1,59 @@
-//! Means and the position of a maximum, written in other operations.
+//! Means, variances and norms, written in other operations. Half-precision floats are computed in
+//! f32, and booleans and integers give f32.
 
-use super::iota;
 use super::operand::Fixed;
+use super::reduce::{Reduction, reductions};
 use crate::error::{OrPanic, ensure};
-use crate::graph::Fusion;
+use crate::graph::{Fusion, fused};
 use crate::shape::Type;
-use crate::{Axes, DType, KeepDims, Tensor};
+use crate::{Axes, DType, Tensor};
 
-impl Tensor {
+reductions! {
     /// The mean of all elements, or NaN if there are none. Booleans and integers give f32.
     ///
     /// Inside `replicate` or `pmap` it covers this device's part; `pmean` averages those.
-    #[track_caller]
-    pub fn mean(&self) -> Self {
-        self.mean_along(&self.all_axes()[..])
-    }
+    mean, mean_along: |x, axes| like(x, &sum_over(&wide(x), axes, 0));
+    /// The mean squared distance of all elements from their mean, as NumPy's `var`. It stays exact
+    /// when the mean is large.
+    var, var_along: |x, axes| like(x, &variance(x, axes, 0));
+    /// The square root of [`Tensor::var`].
+    std, std_along: |x, axes| like(x, &variance(x, axes, 0).sqrt());
+    /// As [`Tensor::var`], divided by one less than the count, as PyTorch's `var`.
+    sample_var, sample_var_along: |x, axes| like(x, &variance(x, axes, 1));
+    /// The square root of [`Tensor::sample_var`].
+    sample_std, sample_std_along: |x, axes| like(x, &variance(x, axes, 1).sqrt());
+    /// The square root of the sum of the squares of all elements. Its gradient at zero is zero.
+    norm, norm_along: |x, axes| {
+        let squares = wide(x).square().reduce(Reduction::Sum, axes);
+        let is_zero = squares.equal(Fixed(0));
+        like(x, &is_zero.select(Fixed(0), is_zero.select(Fixed(1), squares).sqrt()))
+    };
+}
 
-    /// As [`Tensor::mean`], along some axes.
-    #[track_caller]
-    pub fn mean_along(&self, axes: impl Axes) -> Self {
-        let resolved = self.ty().axes(axes.axes()).or_panic("mean");
-        let count: u64 = resolved.iter().map(|&axis| self.shape()[axis] as u64).product();
-        let fusion = Fusion::open();
-        fusion.close(self.to_float().sum_along(axes) / Fixed(count))
-    }
+#[track_caller]
+fn wide(x: &Tensor) -> Tensor {
+    x.to_float().widened_float()
+}
 
+#[track_caller]
+fn like(x: &Tensor, result: &Tensor) -> Tensor {
+    result.cast(if x.dtype().is_float() { x.dtype() } else { DType::F32 })
+}
+
+/// The sum, divided by the count less `fewer`.
+#[track_caller]
+fn sum_over(x: &Tensor, axes: &[usize], fewer: u64) -> Tensor {
+    let count: u64 = axes.iter().map(|&axis| x.shape()[axis] as u64).product();
+    x.reduce(Reduction::Sum, axes) / Fixed(count.saturating_sub(fewer))
+}
+
+#[track_caller]
+fn variance(x: &Tensor, axes: &[usize], fewer: u64) -> Tensor {
+    let x = wide(x);
+    sum_over(&(&x - sum_over(&x, axes, 0).kept(x.ty(), axes, true)).square(), axes, fewer)
+}
+
+impl Tensor {
     /// The mean of the elements that the boolean `mask` marks, or 0 if it marks none. The mask has
     /// this tensor's shape, or its leading sizes, such as one entry for each example.
     ///
@@ -42,28 +71,12 @@ impl Tensor {
         check_mask(self.ty(), mask.ty()).or_panic("masked_mean");
         let fusion = Fusion::open();
         let axes = self.ty().varying | mask.ty().varying;
-        let (values, mask) = (self.to_float(), mask.widen(axes));
+        let (values, mask) = (wide(self), mask.widen(axes));
         let total = mask.broadcast_from_start(self.shape()).select(values, Fixed(0));
         let total = total.sum().all_reduce(axes);
         let marks = mask.cast(total.dtype()).sum().all_reduce(axes);
         let count = marks * Fixed(self.shape()[mask.ndim()..].iter().product::<usize>() as u64);
-        fusion.close(total / count.equal(Fixed(0)).select(Fixed(1), &count))
-    }
-
-    /// The i32 index of the largest element along `axis`: the first of equals, or the first NaN.
-    ///
-    /// ```
-    /// # use gradlo::prelude::*;
-    /// assert_eq!(Tensor::new([[1, 7, 7], [9, 2, 3]]).argmax(-1).to_vec::<i32>()?, [1, 0]);
-    /// # Ok::<(), gradlo::Error>(())
-    /// ```
-    #[track_caller]
-    pub fn argmax(&self, axis: isize) -> Self {
-        let at = check_searchable(self.ty(), axis).or_panic("argmax");
-        let fusion = Fusion::open();
-        let is_largest = self.equal(self.max_along(KeepDims(axis))) | self.not_equal(self);
-        let negated = is_largest.select(-iota(DType::I32, self.shape(), at), Fixed(i32::MIN));
-        fusion.close(-negated.max_along(axis))
+        fusion.close(like(self, &(total / count.equal(Fixed(0)).select(Fixed(1), &count))))
     }
 }
 
@@ -74,13 +87,4 @@ fn check_mask(values: &Type, mask: &Type) -> Result<(), String> {
         "the mask {mask} does not have the leading sizes of {values}"
     );
     Ok(())
-}
-
-fn check_searchable(ty: &Type, axis: isize) -> Result<usize, String> {
-    let at = ty.axis(axis)?;
-    ensure!(
-        (1..1 << 31).contains(&ty.shape[at]),
-        "axis {axis} of {ty} must have 1 to 2^31 - 1 elements"
-    );
-    Ok(at)
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use gradlo_pjrt::ffi::{Call, Handler};
 use smallvec::smallvec;
 
-use super::composite::{Backward, Composite, Whole};
+use super::composite::{Composite, Whole};
 use super::reduce::Reduction;
-use crate::graph::{Lowering, Op, Ssa, Tensors, Types, bind};
+use crate::autodiff::Backward;
+use crate::graph::{Batch, Lowering, Op, Ssa, Tensors, Types, bind};
 use crate::shape::Type;
 use crate::{DType, Tensor};
 
@@ -32,10 +33,14 @@ impl Composite for SumRows {
     }
 
     fn define(&self, inputs: &[Tensor]) -> Tensors {
-        smallvec![inputs[0].reduce(Reduction::Sum, (0..inputs[0].ndim() - 1).collect())]
+        smallvec![inputs[0].reduce(Reduction::Sum, &Vec::from_iter(0..inputs[0].ndim() - 1))]
     }
 
-    fn backward(&self) -> Option<&dyn Backward> {
+    fn backward(&self) -> Option<Arc<dyn Backward>> {
+        None
+    }
+
+    fn batch(&self, _: &Batch) -> Option<Tensors> {
         None
     }
 

@@ -1,4 +1,4 @@
-//! Random bits and derived keys as a composite, and its CPU kernel. A key is `u32[2]`.
+//! Random bits and derived keys as a composite, and its CPU kernel. Keys are `u32[…, 2]`.
 //!
 //! XLA takes several times as long to compile the rounds as all the rest of a draw.
 
@@ -10,25 +10,26 @@ use gradlo_kernels::{Word, threefry};
 use gradlo_pjrt::ffi::{Call, Handler};
 use smallvec::smallvec;
 
-use super::composite::{Backward, Composite, Whole};
-use super::{constant, iota};
+use super::composite::{Composite, Whole};
+use super::{Fixed, constant, iota};
+use crate::autodiff::Backward;
 use crate::dtype::Scalar;
-use crate::graph::{Lowering, Op, Ssa, Tensors, Types, bind};
+use crate::graph::{Batch, Lowering, Op, Ssa, Tensors, Types, bind};
 use crate::shape::Type;
 use crate::{DType, Tensor};
 
-/// The key derived for a u32 scalar. JAX's `split` gives those for 0, 1 and so on.
+/// The key derived from each key for a u32 beside it. JAX's `split` gives those for 0, 1 and so on.
 #[track_caller]
 pub(crate) fn fold_in(key: &Tensor, index: &Tensor) -> Tensor {
     bind(Whole(Threefry::FoldIn), &[key, index])
 }
 
-/// `len` random u32 values.
+/// `len` random u32 values for each key.
 pub(crate) fn random_bits(key: &Tensor, len: usize) -> Tensor {
     bind(Whole(Threefry::Bits(len)), &[key])
 }
 
-#[derive(Hash, PartialEq)]
+#[derive(Clone, Copy, Hash, PartialEq)]
 pub(super) enum Threefry {
     FoldIn,
     Bits(usize),
@@ -40,27 +41,33 @@ impl Composite for Threefry {
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Types, String> {
-        Ok(smallvec![inputs[0].with_shape(&[if let Self::Bits(len) = *self { len } else { 2 }])])
+        let len = if let Self::Bits(len) = *self { len } else { 2 };
+        Ok(smallvec![inputs[0].resized(inputs[0].rank() - 1, len)])
     }
 
     fn define(&self, inputs: &[Tensor]) -> Tensors {
-        let key = [0, 1].map(|at| Words(inputs[0].slice_along(0, at..at + 1)));
+        let last = inputs[0].ndim() - 1;
+        let key = [0, 1].map(|at| Words(inputs[0].cut(last, at..at + 1)));
         let counters = match *self {
-            Self::FoldIn => [Words::of(0), Words(inputs[1].clone())],
+            Self::FoldIn => [Words::of(0), Words(inputs[1].expanded(last))],
             Self::Bits(len) if u32::try_from(len).is_ok() => {
                 [Words::of(0), Words(iota(DType::U32, &[len], 0))]
             }
             Self::Bits(len) => {
                 let wide = iota(DType::U64, &[len], 0);
-                [wide.shift_right(32), wide].map(|half| Words(half.cast(DType::U32)))
+                [&wide >> Fixed(32), wide].map(|half| Words(half.cast(DType::U32)))
             }
         };
         let [Words(a), Words(b)] = threefry(key, counters);
-        smallvec![if *self == Self::FoldIn { Tensor::concat([&a, &b], 0) } else { a ^ b }]
+        smallvec![if *self == Self::FoldIn { Tensor::concat([&a, &b], -1) } else { a ^ b }]
     }
 
-    fn backward(&self) -> Option<&dyn Backward> {
+    fn backward(&self) -> Option<Arc<dyn Backward>> {
         None
+    }
+
+    fn batch(&self, batch: &Batch) -> Option<Tensors> {
+        Some(smallvec![batch.bind(Whole(*self))])
     }
 
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>> {
@@ -80,13 +87,16 @@ impl Handler for Threefry {
     const NAME: &'static str = "gradlo_threefry";
 
     fn run(mut call: Call<'_>) {
-        let (out, key) = (call.output(), [0, 1].map(|at| call.input(0).1[at]));
+        let (out, (keys, _)) = (call.output::<u32>(), call.input::<u32>(0).1.as_chunks());
+        let threads = call.attribute("threads") as usize;
+        let parts = out.chunks_mut(out.len() / keys.len()).zip(keys);
         if call.attribute("fold_in") == 0 {
-            return gradlo_kernels::random_bits(out, key, call.attribute("threads") as usize);
+            return parts.for_each(|(out, &key)| gradlo_kernels::random_bits(out, key, threads));
         }
-        out.copy_from_slice(
-            &threefry(key.map(Wrapping), [0, call.input(1).1[0]].map(Wrapping)).map(|word| word.0),
-        );
+        for ((out, key), &index) in parts.zip(call.input(1).1) {
+            let words = threefry(key.map(Wrapping), [0, index].map(Wrapping));
+            out.copy_from_slice(&words.map(|word| word.0));
+        }
     }
 }
 
@@ -114,6 +124,6 @@ impl Word for Words {
     }
 
     fn rotated(self, bits: u32) -> Self {
-        Self(self.0.shift_left(bits) | self.0.shift_right(32 - bits))
+        Self((&self.0 << Fixed(bits)) | (&self.0 >> Fixed(32 - bits)))
     }
 }

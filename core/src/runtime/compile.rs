@@ -27,15 +27,27 @@ impl Runtime {
         let (client, disk) = (self.0.client, self.0.disk_cache.as_ref());
         let devices = mesh.devices().iter().map(|device| device.id()).collect();
         let mut options = CompileOptions { devices, overrides: self.0.overrides.clone() };
-        if self.platform() == "cpu" && mesh.size() >= gradlo_kernels::cores() {
+        let mut skipped = Vec::new();
+        if mesh.is_on_cpu() && mesh.size() >= gradlo_kernels::cores() {
             // The replicas fill the cores already, so cutting loops into tasks only adds waiting.
-            let pass = || Value::String("cpu-parallel-task-assigner".into());
-            options.overrides.entry("xla_disable_hlo_passes".into()).or_insert_with(pass);
+            skipped.push("cpu-parallel-task-assigner");
+        }
+        if mesh.is_on_cpu() && module.text.contains("stablehlo.optimization_barrier") {
+            // The first drops the barriers of `remat` early enough for the two runs to be merged
+            // again. The second compiles a small loop as a whole, and aborts on a barrier in it.
+            skipped.extend(["cse_barrier_expander", "small-while-loop-hoisting"]);
+        }
+        if !skipped.is_empty() {
+            let passes = options.overrides.entry("xla_disable_hlo_passes".into());
+            if let Value::String(passes) = passes.or_insert(Value::String(String::new())) {
+                *passes = [&skipped.join(","), &**passes].join(",").trim_end_matches(',').into();
+            }
         }
         let key = Sha256::new_with_prefix(Sha256::digest(options.encode()))
             .chain_update(module.program())
             .finalize();
         EXECUTABLES.get_or_make(&key, || {
+            let _span = tracing::info_span!("compile", bytes = module.text.len()).entered();
             let stored = disk.and_then(|disk| disk.load(&key));
             if let Some(executable) = stored.and_then(|bytes| client.deserialize(&bytes).ok()) {
                 return Ok(Arc::new(executable));

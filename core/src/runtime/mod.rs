@@ -6,6 +6,7 @@ mod device;
 mod disk_cache;
 mod options;
 mod program;
+mod sharding;
 mod shards;
 mod start;
 
@@ -15,7 +16,8 @@ use std::sync::{Mutex, OnceLock};
 pub use device::Device;
 pub use options::{Options, TestDevices};
 pub(crate) use program::{Interface, Program};
-pub(crate) use shards::{Sharding, Shards};
+pub(crate) use sharding::Sharding;
+pub(crate) use shards::Shards;
 
 use crate::cache::lock;
 use crate::{Error, Result};

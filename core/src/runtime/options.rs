@@ -51,8 +51,9 @@ impl Options {
                 .map(|(source, count)| parse_count(source, &count))
                 .transpose()?,
             plugin: self.plugin.or(from_environment.map(PathBuf::from)),
-            may_install: switch("GRADLO_AUTO_INSTALL")?,
-            may_use_kernels: switch("GRADLO_KERNELS")?,
+            may_install: switch("GRADLO_AUTO_INSTALL", true)?,
+            may_use_kernels: switch("GRADLO_KERNELS", true)?,
+            finds_nans: switch("GRADLO_FIND_NANS", false)?,
             flags,
         })
     }
@@ -64,6 +65,7 @@ pub(super) struct Settings {
     pub plugin: Option<PathBuf>,
     pub may_install: bool,
     pub may_use_kernels: bool,
+    pub finds_nans: bool,
     /// The user's other `XLA_FLAGS`, by name.
     pub flags: BTreeMap<String, String>,
 }
@@ -80,10 +82,11 @@ fn variable(name: &str) -> Result<Option<String>> {
     }
 }
 
-/// A variable that is on unless it says otherwise.
-fn switch(name: &str) -> Result<bool> {
+/// A variable that is on or off.
+fn switch(name: &str, default: bool) -> Result<bool> {
     match variable(name)?.map(|value| value.to_lowercase()).as_deref() {
-        None | Some("1" | "true" | "yes" | "on") => Ok(true),
+        None => Ok(default),
+        Some("1" | "true" | "yes" | "on") => Ok(true),
         Some("0" | "false" | "no" | "off") => Ok(false),
         Some(other) => Err(Error::setup(format!("{name} is {other:?}: set it to 0 or 1"))),
     }

@@ -10,10 +10,10 @@ use smallvec::SmallVec;
 use super::shards::run_failed;
 use super::{Runtime, Sharding, Shards};
 use crate::cache::lock;
-use crate::graph::{Graph, Module, Tensors};
+use crate::graph::{Graph, Module, Suspects, Tensors};
 use crate::shape::Type;
 use crate::tensor::Data;
-use crate::{Error, Mesh, Result, Tensor};
+use crate::{Cost, DType, Error, Mesh, Result, Tensor};
 
 /// How a program's inputs and outputs lie on its devices.
 pub(crate) struct Interface {
@@ -29,6 +29,8 @@ pub(crate) struct Program {
     executable: Arc<Executable>,
     interface: Interface,
     memory_checked: AtomicBool,
+    flops: f64,
+    suspects: Option<Suspects>,
 }
 
 /// Runs on several devices must reach all of them in the same order, so they start under this lock.
@@ -47,14 +49,27 @@ fn wait_for_turn() -> MutexGuard<'static, VecDeque<Event>> {
 }
 
 impl Program {
-    pub fn new(module: &Module, interface: Interface) -> Result<Self> {
+    pub fn new(module: &Module, mut interface: Interface) -> Result<Self> {
         let executable = Runtime::get()?.compile(module, &interface.mesh)?;
-        Ok(Self { executable, interface, memory_checked: AtomicBool::new(false) })
+        let (mesh, flops, suspects) = (&interface.mesh, module.flops, module.suspects.clone());
+        let verdicts = |_| (Sharding::rows(mesh), Type::new(DType::I32, &[mesh.size()]));
+        interface.outputs.extend(suspects.as_ref().map(verdicts));
+        Ok(Self { executable, interface, memory_checked: AtomicBool::new(false), flops, suspects })
+    }
+
+    pub fn cost(&self) -> Result<Cost> {
+        let memory = self.executable.memory_use().map_err(run_failed)?;
+        Ok(Cost {
+            flops: self.flops as u64,
+            argument_bytes: memory.arguments,
+            result_bytes: memory.results,
+            temporary_bytes: memory.temporaries,
+        })
     }
 
     pub fn on_default_device(graph: Graph) -> Result<Arc<Self>> {
         let runtime = Runtime::get()?;
-        let whole = Sharding { mesh: runtime.default_mesh().clone(), split: false };
+        let whole = Sharding::whole(runtime.default_mesh());
         let interface = Interface {
             mesh: whole.mesh.clone(),
             inputs: vec![whole.clone(); graph.inputs.len()],
@@ -85,11 +100,12 @@ impl Program {
         if devices > 1 || aliases.iter().any(Option::is_some) {
             self.check_memory()?;
         }
+        let _span = tracing::debug_span!("run", devices).entered();
         let mut turn = (devices > 1).then(wait_for_turn);
         let arguments = (0..devices)
             .flat_map(|device| shards.iter().map(move |shards| &shards.buffers[device]));
         let results = self.executable.execute(arguments, &keep).map_err(run_failed)?;
-        if let Some(in_flight) = turn.as_mut().filter(|_| self.is_on_cpu()) {
+        if let Some(in_flight) = turn.as_mut().filter(|_| mesh.is_on_cpu()) {
             in_flight.extend(results.last().and_then(|result| result.ready().ok()));
         }
         let mut results: SmallVec<[_; 4]> = results.into_iter().map(Some).collect();
@@ -101,17 +117,18 @@ impl Program {
                 Shards { sharding: sharding.clone(), buffers: (0..devices).map(take).collect() };
             Tensor::from_parts(ty.clone(), Data::Device(shards))
         };
-        Ok(outputs.iter().enumerate().map(tensor).collect())
-    }
-
-    fn is_on_cpu(&self) -> bool {
-        self.interface.mesh.devices()[0].platform() == "cpu"
+        let mut tensors: Tensors = outputs.iter().enumerate().map(tensor).collect();
+        drop(turn);
+        if let Some(suspects) = &self.suspects {
+            suspects.check(&tensors.pop().expect("the verdict is the last output"))?;
+        }
+        Ok(tensors)
     }
 
     /// A run that lacks memory loses its donated inputs, and replicas that got theirs wait for the
     /// others in a collective. CPU devices share one memory, so the first run asks for all at once.
     fn check_memory(&self) -> Result<()> {
-        if self.memory_checked.load(Ordering::Relaxed) || !self.is_on_cpu() {
+        if self.memory_checked.load(Ordering::Relaxed) || !self.interface.mesh.is_on_cpu() {
             return Ok(());
         }
         let (each, devices) =

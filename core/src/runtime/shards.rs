@@ -4,55 +4,9 @@ use std::sync::Arc;
 
 use gradlo_pjrt::{Buffer, HostMemory};
 
+use super::Sharding;
 use crate::shape::Type;
-use crate::{Error, Mesh, Result, Tensor};
-
-/// How a tensor lies on a mesh.
-#[derive(Clone)]
-pub(crate) struct Sharding {
-    pub mesh: Mesh,
-    /// Whether each device has its own part of the first axis. If not, each has all.
-    pub split: bool,
-}
-
-impl Sharding {
-    fn parts(&self) -> usize {
-        if self.split { self.mesh.size() } else { 1 }
-    }
-
-    /// Checks that the tensor at `path` can be laid out so.
-    pub fn check(&self, tensor: &Tensor, path: &str) -> Result<()> {
-        let devices = self.parts();
-        match tensor.shape().first() {
-            Some(rows) if !rows.is_multiple_of(devices) => Err(Error::usage(format!(
-                "a batch of {rows} does not divide among {devices} devices, in {}. Use a multiple \
-                 of {devices}, or pad the batch and mask the padding",
-                crate::tree::describe(path, tensor)
-            ))),
-            _ => Ok(()),
-        }
-    }
-
-    /// The type of one device's part.
-    pub fn local(&self, whole: &Type) -> Type {
-        let mut part = whole.clone();
-        part.shape.iter_mut().take(1).for_each(|rows| *rows /= self.parts());
-        part
-    }
-
-    /// The type of all parts together, as it is outside the mesh.
-    pub fn global(&self, part: &Type) -> Type {
-        let mut whole = Type::new(part.dtype, &part.shape);
-        whole.shape.iter_mut().take(1).for_each(|rows| *rows *= self.parts());
-        whole
-    }
-
-    /// Whether the first buffers of this layout are those that `wanted` needs.
-    pub fn serves(&self, wanted: &Self) -> bool {
-        self.parts() == wanted.parts()
-            && (self.mesh == wanted.mesh || self.mesh.devices().starts_with(wanted.mesh.devices()))
-    }
-}
+use crate::{Error, Result};
 
 /// One buffer for each device of the mesh, in its order.
 #[derive(Clone)]
@@ -63,16 +17,19 @@ pub(crate) struct Shards {
 
 impl Shards {
     pub fn upload(memory: &HostMemory, whole: &Type, sharding: &Sharding) -> Result<Self> {
+        let _span =
+            tracing::debug_span!("transfer", to = "device", bytes = whole.bytes()).entered();
         let part = sharding.local(whole);
-        let buffers = sharding.mesh.devices().iter().enumerate().map(|(index, device)| {
-            let offset = index % sharding.parts() * part.bytes();
-            device.client().upload(
-                memory.clone(),
-                offset,
-                part.dtype.pjrt(),
-                &part.shape,
-                device.raw,
-            )
+        let buffers = sharding.mesh.devices().iter().enumerate().map(|(replica, device)| {
+            let (memory, offset) = match &sharding.runs(whole, replica)[..] {
+                [run] => (memory.clone(), run.start),
+                runs => {
+                    let runs: Vec<_> =
+                        runs.iter().map(|run| &(**memory).as_ref()[run.clone()]).collect();
+                    (Arc::new(runs.concat()) as HostMemory, 0)
+                }
+            };
+            device.client().upload(memory, offset, part.dtype.pjrt(), &part.shape, device.raw)
         });
         let failed = |error| Error::run(format!("cannot put {whole} on a device: {error}"));
         Ok(Self {
@@ -86,13 +43,22 @@ impl Shards {
     }
 
     /// Copies the whole tensor to `target`.
-    pub fn download(&self, target: &mut [u8]) -> Result<()> {
-        let parts = target.chunks_mut((target.len() / self.sharding.parts()).max(1));
-        self.buffers
-            .iter()
-            .zip(parts)
-            .try_for_each(|(buffer, part)| buffer.download(part))
-            .map_err(run_failed)
+    pub fn download(&self, whole: &Type, target: &mut [u8]) -> Result<()> {
+        let _span = tracing::debug_span!("transfer", to = "host", bytes = whole.bytes()).entered();
+        for replica in
+            (0..self.buffers.len()).filter(|&at| self.sharding.is_first_with_its_part(at))
+        {
+            let (buffer, runs) = (&self.buffers[replica], self.sharding.runs(whole, replica));
+            if let [run] = &runs[..] {
+                buffer.download(&mut target[run.clone()]).map_err(run_failed)?;
+                continue;
+            }
+            let mut part = vec![0; runs.len() * runs[0].len()];
+            buffer.download(&mut part).map_err(run_failed)?;
+            let pieces = part.chunks(runs[0].len()).zip(runs);
+            pieces.for_each(|(piece, run)| target[run].copy_from_slice(piece));
+        }
+        Ok(())
     }
 
     pub fn is_unshared(&self) -> bool {

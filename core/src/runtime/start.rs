@@ -35,6 +35,9 @@ impl State {
             return Err(Error::setup(format!("the plugin {} found no device", plugin.display())));
         };
 
+        if settings.finds_nans {
+            crate::graph::find_nans_everywhere();
+        }
         let mut overrides = BTreeMap::new();
         let is_cpu = client.platform() == "cpu";
         if is_cpu {

@@ -8,7 +8,7 @@ use super::{Data, Host, Tensor};
 use crate::dtype::{Scalar, Sealed, with_element};
 use crate::error::OrPanic;
 use crate::shape::Type;
-use crate::{DType, Element, Error, graph, ops};
+use crate::{DType, Element, Error, Operand, graph, ops};
 
 /// A number, or nested arrays of numbers: what [`Tensor::new`] takes.
 pub trait Values: Nested {}
@@ -19,6 +19,7 @@ pub trait Nested {
     type Element: Element;
     fn shape() -> Vec<usize>;
     fn append_to(self, values: &mut Vec<Self::Element>);
+    fn from_flat(values: &[Self::Element]) -> Self;
 }
 
 impl<T: Element> Nested for T {
@@ -31,6 +32,10 @@ impl<T: Element> Nested for T {
     fn append_to(self, values: &mut Vec<T>) {
         values.push(self);
     }
+
+    fn from_flat(values: &[T]) -> Self {
+        values[0]
+    }
 }
 
 impl<T: Nested, const N: usize> Nested for [T; N] {
@@ -42,6 +47,12 @@ impl<T: Nested, const N: usize> Nested for [T; N] {
 
     fn append_to(self, values: &mut Vec<T::Element>) {
         self.into_iter().for_each(|item| item.append_to(values));
+    }
+
+    fn from_flat(values: &[T::Element]) -> Self {
+        std::array::from_fn(|at| {
+            T::from_flat(&values[at * (values.len() / N)..][..values.len() / N])
+        })
     }
 }
 
@@ -73,6 +84,12 @@ impl Tensor {
             values.len()
         );
         Self::from_host(ty, Host::new(values))
+    }
+
+    /// As [`Tensor::from_vec`], with a copy of `values`.
+    #[track_caller]
+    pub fn from_slice<T: Element>(values: &[T], shape: impl AsRef<[usize]>) -> Self {
+        Self::from_vec(values.to_vec(), shape)
     }
 
     /// Values that are written inside a trace are part of the traced function.
@@ -132,7 +149,47 @@ impl Tensor {
     /// Zeros of this tensor's shape and dtype.
     #[track_caller]
     pub fn zeros_like(&self) -> Self {
-        Self::filled(self.shape(), Scalar::zero(self.dtype())).widen(self.ty().varying)
+        Self::zeros_of(self.ty())
+    }
+
+    /// Ones of this tensor's shape and dtype.
+    #[track_caller]
+    pub fn ones_like(&self) -> Self {
+        Self::filled(self.shape(), Scalar::one(self.dtype())).widen(self.ty().varying)
+    }
+
+    /// A tensor of this one's shape and dtype that holds `value`, which broadcasts to it.
+    #[track_caller]
+    pub fn full_like(&self, value: impl Operand) -> Self {
+        let value = value.to_tensor(self.dtype()).or_panic("full_like");
+        self.ty().check_same_dtype(value.ty()).or_panic("full_like");
+        value.broadcast_to(self.shape())
+    }
+
+    /// The f32 identity matrix of `size` rows and columns.
+    #[track_caller]
+    pub fn eye(size: usize) -> Self {
+        Type::new(DType::I64, &[size, size]).check_limits().or_panic("eye");
+        let along = |axis| ops::iota(DType::I64, &[size, size], axis);
+        let _site = graph::SiteGuard::caller();
+        graph::fused!(along(0).equal(along(1)).cast(DType::F32))
+    }
+
+    /// `len` f32 values at equal distances, from `first` to `last`.
+    #[track_caller]
+    pub fn linspace(first: f64, last: f64, len: usize) -> Self {
+        Type::new(DType::F32, &[len]).check_limits().or_panic("linspace");
+        Self::from_fill([len], |values: &mut [f32]| {
+            for (at, value) in values.iter_mut().enumerate() {
+                let share = at as f64 / (len - 1).max(1) as f64;
+                *value = (first * (1.0 - share) + last * share) as f32;
+            }
+        })
+    }
+
+    #[track_caller]
+    pub(crate) fn zeros_of(ty: &Type) -> Self {
+        Self::filled(&ty.shape, Scalar::zero(ty.dtype)).widen(ty.varying)
     }
 
     /// The i32 values `0, 1, …, len - 1`.
@@ -151,7 +208,11 @@ impl Tensor {
     pub fn placeholder(shape: impl AsRef<[usize]>, dtype: DType) -> Self {
         let ty = Type::new(dtype, shape.as_ref());
         ty.check_limits().or_panic("placeholder");
-        let site = std::panic::Location::caller();
+        Self::without_values(ty, std::panic::Location::caller())
+    }
+
+    pub(crate) fn without_values(ty: Type, site: graph::Site) -> Self {
+        let ty = Type::new(ty.dtype, &ty.shape);
         Self::failed(ty, Error::usage(format!("the placeholder from {site} has no values")))
     }
 

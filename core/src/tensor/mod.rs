@@ -2,15 +2,19 @@
 
 mod create;
 mod host;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 mod pages;
 mod place;
 mod print;
 mod read;
+mod ready;
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 pub use create::Values;
 pub(crate) use host::Host;
+pub(crate) use ready::ready;
 
 use crate::graph::{Site, TraceId, Value};
 use crate::runtime::Shards;
@@ -107,6 +111,13 @@ impl Tensor {
     /// Equal for a tensor and its clones, and for no other while it lives.
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(crate) fn check_not_escaped(&self) -> Result<(), String> {
+        match self.data() {
+            Data::Traced(tracer) if !crate::graph::is_open(tracer.trace) => Err(tracer.escaped()),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn has_clones(&self) -> bool {

@@ -1,7 +1,8 @@
 //! Reading values back to the host.
 
 use super::{Data, Host, Tensor, Tracer, host};
-use crate::{Element, Error, Result, graph};
+use crate::dtype::{Number, Scalar};
+use crate::{Element, Error, Result, Values, graph};
 
 impl Tensor {
     /// Waits for the values and returns them in row-major order. `T` must be the dtype.
@@ -29,6 +30,43 @@ impl Tensor {
         Ok(self.to_vec()?[0])
     }
 
+    /// Waits for the values and returns them as nested arrays of the tensor's shape and dtype.
+    ///
+    /// ```
+    /// # use gradlo::prelude::*;
+    /// let [_, row]: [[i32; 2]; 2] = Tensor::arange(4).reshape([2, 2]).to_array()?;
+    /// assert_eq!(row, [2, 3]);
+    /// # Ok::<(), gradlo::Error>(())
+    /// ```
+    pub fn to_array<V: Values>(&self) -> Result<V> {
+        if V::shape() != self.shape() {
+            let (ty, shape) = (self.ty(), V::shape());
+            return Err(Error::usage(format!("cannot read {ty} into arrays of shape {shape:?}")));
+        }
+        Ok(V::from_flat(&self.to_vec()?))
+    }
+
+    /// The values of an integer tensor, if they are on the host already.
+    pub(crate) fn host_integers(&self) -> Option<impl Iterator<Item = i128>> {
+        Some(
+            self.host_numbers()?
+                .filter_map(|x| if let Number::Int(x) = x { Some(x) } else { None }),
+        )
+    }
+
+    /// The values of a float tensor, if they are on the host already.
+    pub(crate) fn host_floats(&self) -> Option<impl Iterator<Item = f64>> {
+        Some(
+            self.host_numbers()?
+                .filter_map(|x| if let Number::Float(x) = x { Some(x) } else { None }),
+        )
+    }
+
+    fn host_numbers(&self) -> Option<impl Iterator<Item = Number>> {
+        let (Data::Host(host), dtype) = (self.data(), self.dtype()) else { return None };
+        Some(host.bytes().chunks(dtype.size()).map(move |x| Scalar::from_bytes(dtype, x).number()))
+    }
+
     pub(crate) fn wait_for_values(&self) -> Result<()> {
         match self.data() {
             Data::Host(_) => Ok(()),
@@ -50,7 +88,7 @@ impl Tensor {
     fn copy_to(&self, bytes: &mut [u8]) -> Result<()> {
         match self.data() {
             Data::Host(host) => bytes.copy_from_slice(host.bytes()),
-            Data::Device(shards) => shards.download(bytes)?,
+            Data::Device(shards) => shards.download(self.ty(), bytes)?,
             Data::Traced(_) | Data::Failed(_) => unreachable!("these have no values to wait for"),
         }
         Ok(())

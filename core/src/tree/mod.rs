@@ -1,14 +1,17 @@
 //! Trees: structs, enums and collections that hold tensors. Transformations take and return them.
 
+mod borrowed;
 mod containers;
 mod param;
 mod walk;
 
 use std::any::Any;
 
+pub use borrowed::Borrowed;
 pub use param::Param;
 pub use walk::{Setting, Walk, WalkMut};
 
+pub(crate) use borrowed::lend;
 pub(crate) use param::ParamId;
 pub(crate) use walk::{Leaf, Outline, describe};
 
@@ -97,6 +100,24 @@ pub trait Tree: Any + Send + Sync {
     {
         tensors(self).into_iter().try_for_each(Tensor::wait_for_values)
     }
+
+    /// As [`Tree::wait`], for async code under any executor. Reading the values afterwards does not
+    /// wait for the computation.
+    ///
+    /// ```
+    /// # use gradlo::prelude::*;
+    /// async fn total(x: &Tensor) -> gradlo::Result<f32> {
+    ///     let sum = x.sum();
+    ///     sum.ready().await?;
+    ///     sum.item()
+    /// }
+    /// ```
+    fn ready(&self) -> impl Future<Output = Result<()>> + Send + 'static
+    where
+        Self: Sized,
+    {
+        crate::tensor::ready(cloned(self))
+    }
 }
 
 impl Tree for Tensor {
@@ -128,6 +149,10 @@ impl<T: Tree> AnyTree for T {
 
 pub(crate) fn tensors(tree: &dyn Tree) -> Vec<&Tensor> {
     Walk::unnamed(tree).leaves.into_iter().map(|leaf| leaf.tensor).collect()
+}
+
+pub(crate) fn cloned(tree: &dyn Tree) -> Vec<Tensor> {
+    tensors(tree).into_iter().cloned().collect()
 }
 
 /// Puts the next of `tensors` at each leaf.

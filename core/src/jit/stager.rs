@@ -1,0 +1,142 @@
+//! Applies a layout to the tensors that enter and leave a trace.
+
+use std::rc::Rc;
+
+use super::layout::{Layout, Leaf, Split};
+use crate::error::ensure;
+use crate::graph::{self, Scope};
+use crate::mesh::AxisSet;
+use crate::runtime::Sharding;
+use crate::tree::{Walk, describe};
+use crate::{Error, Mesh, Result, Runtime, Tensor, Tree};
+
+pub(super) struct Stager<'a> {
+    layout: Option<&'a dyn Layout>,
+    pub mesh: Mesh,
+    /// For each tensor of the arguments.
+    pub inputs: Vec<(Split, Sharding)>,
+}
+
+impl<'a> Stager<'a> {
+    pub fn new(
+        layout: Option<&'a dyn Layout>,
+        arguments: &[Leaf],
+        runtime: Runtime,
+    ) -> Result<Self> {
+        let mesh = layout.map_or(Ok(runtime.default_mesh().clone()), |own| own.mesh(arguments))?;
+        let input = |leaf: &Leaf| {
+            let split = layout.map_or(Ok(Split::Whole), |layout| layout.argument(leaf))?;
+            let sharding = sharding(&mesh, &split, leaf)?;
+            sharding.check(leaf.leaf.tensor, &leaf.leaf.path).map(|()| (split, sharding))
+        };
+        let inputs = arguments.iter().map(input).collect::<Result<_>>()?;
+        Ok(Self { layout, mesh, inputs })
+    }
+
+    pub fn scope(&self, arguments: &[Leaf]) -> Option<Rc<Scope>> {
+        self.layout?;
+        let all = arguments.iter().zip(&self.inputs).map(|(leaf, (_, at))| (leaf, at.varying()));
+        let data = all.clone().filter(|(leaf, _)| leaf.is_owned && !leaf.is_param);
+        let batch_axes: AxisSet = data.map(|(_, axes)| axes).collect();
+        // Each entry of a stack is a parameter of its own, and no shard.
+        let shards = all.zip(&self.inputs).filter(|(_, (split, _))| *split != Split::Stack);
+        Some(Rc::new(Scope {
+            mesh: self.mesh.clone(),
+            batch_axes: if batch_axes.is_empty() { self.mesh.all_axes() } else { batch_axes },
+            sharded: shards
+                .filter_map(|((leaf, axes), _)| Some((leaf.leaf.param?, axes)))
+                .collect(),
+        }))
+    }
+
+    /// Declares the inputs of the open trace.
+    pub fn tracers(&self, arguments: &[Leaf]) -> Vec<Tensor> {
+        let tracer = |(leaf, (split, sharding)): (&Leaf, &(Split, Sharding))| {
+            let part = graph::input(sharding.local(leaf.leaf.tensor.ty()));
+            if *split == Split::Stack { part.reshaped(&part.shape()[1..]) } else { part }
+        };
+        arguments.iter().zip(&self.inputs).map(tracer).collect()
+    }
+
+    pub fn results(&self, result: &dyn Tree) -> Result<Vec<(Sharding, Tensor)>> {
+        let leaves = Walk::named(result).leaves;
+        let described =
+            leaves.iter().enumerate().map(|(at, leaf)| Leaf::new(leaf, at, leaves.len()));
+        described.map(|leaf| self.result(&leaf)).collect()
+    }
+
+    fn result(&self, leaf: &Leaf) -> Result<(Sharding, Tensor)> {
+        let split = self.layout.map_or(Ok(Split::Whole), |layout| layout.result(leaf))?;
+        let (tensor, sharding) = (leaf.leaf.tensor, sharding(&self.mesh, &split, leaf)?);
+        let (varying, mut shape) = (tensor.ty().varying, tensor.ty().shape.clone());
+        tensor.check_not_escaped().map_err(Error::usage)?;
+        let mistake = match split {
+            _ if !(varying - sharding.varying()).is_empty() => format!(
+                "differs between devices along {:?}, and has no batch axis or spec to be joined \
+                 by. Return its pmean or psum",
+                self.mesh.names(varying - sharding.varying())
+            ),
+            Split::Rows if varying != self.mesh.all_axes() => format!(
+                "is the same along {:?} and differs along the other axes. Reduce it over those too",
+                self.mesh.names(self.mesh.all_axes() - varying)
+            ),
+            _ => {
+                shape.insert_many(0, (split == Split::Stack).then_some(1));
+                match sharding.global(&tensor.ty().with_shape(&shape)).check_limits() {
+                    Ok(()) => return Ok((sharding, tensor.reshaped(&shape))),
+                    Err(why) => format!("cannot be joined: {why}"),
+                }
+            }
+        };
+        Err(Error::usage(format!("the result {leaf} {mistake}")))
+    }
+
+    /// How the new value of the `&mut` arguments' tensor `at` comes back.
+    pub fn state(&self, at: usize, path: &str, new: &Tensor) -> Result<Sharding> {
+        let (sharding, name) = (&self.inputs[at].1, || describe(path, new));
+        if sharding.cuts.iter().any(|&(axis, _)| axis >= new.ndim()) {
+            return Err(Error::usage(format!(
+                "the state {} has lost an axis that is split",
+                name()
+            )));
+        }
+        match &self.mesh.names(new.ty().varying - sharding.varying())[..] {
+            [] => Ok(sharding.clone()),
+            axes => Err(Error::usage(format!(
+                "the state {} is given a value that differs between devices along {axes:?}, but \
+                 all of them must hold the same state. Take the pmean of what it is made from, \
+                 such as the gradients",
+                name()
+            ))),
+        }
+    }
+}
+
+fn sharding(mesh: &Mesh, split: &Split, leaf: &Leaf) -> Result<Sharding> {
+    match split {
+        Split::Whole => Ok(Sharding::whole(mesh)),
+        Split::Rows | Split::Stack => Ok(Sharding::rows(mesh)),
+        Split::Named(cuts) => named(mesh, cuts, leaf)
+            .map_err(|why| Error::usage(format!("in the spec of {leaf}, {why}"))),
+    }
+}
+
+fn named(mesh: &Mesh, cuts: &[(isize, String)], leaf: &Leaf) -> Result<Sharding, String> {
+    let mut sharding = Sharding::whole(mesh);
+    for (axis, name) in cuts {
+        let (axis, over) = (leaf.leaf.tensor.ty().axis(*axis)?, mesh.axis(name)?);
+        ensure!((sharding.varying() & over).is_empty(), "the mesh axis {name:?} is used twice");
+        match sharding.cuts.binary_search_by_key(&axis, |cut| cut.0) {
+            Ok(at) => {
+                let earlier = &mut sharding.cuts[at].1;
+                ensure!(
+                    earlier.precedes(over),
+                    "{name:?} is not named in the mesh's order ({mesh})"
+                );
+                *earlier = *earlier | over;
+            }
+            Err(at) => sharding.cuts.insert(at, (axis, over)),
+        }
+    }
+    Ok(sharding)
+}

@@ -1,0 +1,289 @@
+//! Sums, maxima and minima of sliding windows, and the padding that convolutions share.
+
+use super::reduce::Reduction;
+use super::slice::Span;
+use crate::Tensor;
+use crate::dtype::Scalar;
+use crate::error::{OrPanic, ensure};
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, array, bind, fused, linear, nonlinear};
+use crate::shape::{Dims, Type};
+
+/// What is added at the ends of each axis that a window slides along. A number converts to
+/// [`Padding::All`], and an array of pairs to [`Padding::Each`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Padding {
+    /// Nothing: each window lies wholly inside.
+    #[default]
+    Valid,
+    /// What gives ⌈size / stride⌉ windows. If that is odd, the end gets one more than the start.
+    Same,
+    /// So much at both ends of each axis.
+    All(usize),
+    /// So much before and after each axis.
+    Each(Vec<(usize, usize)>),
+}
+
+impl From<usize> for Padding {
+    fn from(width: usize) -> Self {
+        Self::All(width)
+    }
+}
+
+impl<const N: usize> From<[(usize, usize); N]> for Padding {
+    fn from(widths: [(usize, usize); N]) -> Self {
+        Self::Each(widths.into())
+    }
+}
+
+/// No window, stride, dilation or padding is larger. It keeps XLA's sizes from overflowing.
+pub(super) const MAX_EXTENT: usize = 1 << 30;
+
+impl Padding {
+    /// The widths for windows of `extents` at `strides` along axes of `sizes`.
+    pub(super) fn widths(
+        &self,
+        sizes: &[usize],
+        extents: &[usize],
+        strides: &[usize],
+    ) -> Result<Vec<(usize, usize)>, String> {
+        let same = |axis: usize| {
+            let last_start = sizes[axis].div_ceil(strides[axis]).saturating_sub(1) * strides[axis];
+            let total = (last_start + extents[axis]).saturating_sub(sizes[axis].max(1));
+            (total / 2, total - total / 2)
+        };
+        let widths = match self {
+            Self::Valid => vec![(0, 0); sizes.len()],
+            Self::Same => (0..sizes.len()).map(same).collect(),
+            Self::All(width) => vec![(*width, *width); sizes.len()],
+            Self::Each(widths) => widths.clone(),
+        };
+        ensure!(
+            widths.len() == sizes.len() && widths.iter().all(|&(a, b)| a.max(b) <= MAX_EXTENT),
+            "the padding {widths:?} must have {} pairs of at most 2^30",
+            sizes.len()
+        );
+        Ok(widths)
+    }
+}
+
+/// The number of windows along each axis.
+pub(super) fn count_windows(
+    sizes: &[usize],
+    widths: &[(usize, usize)],
+    extents: &[usize],
+    strides: &[usize],
+) -> Result<Dims, String> {
+    let padded: Dims = sizes.iter().zip(widths).map(|(size, (a, b))| size + a + b).collect();
+    // An empty batch has no windows, and is no mistake.
+    ensure!(
+        padded.iter().zip(extents).all(|(&size, &extent)| size >= extent || extent == 1),
+        "a window of {extents:?} does not fit into the padded sizes {padded:?}"
+    );
+    Ok((0..sizes.len())
+        .map(|axis| (padded[axis] + strides[axis] - extents[axis]) / strides[axis])
+        .collect())
+}
+
+type Sizes<'a> = &'a [usize];
+
+impl Tensor {
+    /// The sum of each window. `window` and `strides` have a size for every axis, and the padding
+    /// is zeros. It has the dtype of [`Tensor::sum`].
+    #[track_caller]
+    pub fn window_sum(
+        &self,
+        window: impl AsRef<[usize]>,
+        strides: impl AsRef<[usize]>,
+        padding: impl Into<Padding>,
+    ) -> Self {
+        let (window, strides) = (window.as_ref(), strides.as_ref());
+        fused!(self.to_summable().slide(Reduction::Sum, window, strides, &padding.into()))
+    }
+
+    /// The largest element of each window, as in [`Tensor::window_sum`]. The padding is the lowest
+    /// value. The first of equal elements gets the gradient.
+    ///
+    /// ```
+    /// # use gradlo::{Padding, prelude::*};
+    /// let images = Tensor::zeros([8, 28, 28, 3]);
+    /// assert_eq!(images.window_max([1, 2, 2, 1], [1, 2, 2, 1], Padding::Valid).shape(), [8, 14, 14, 3]);
+    /// ```
+    #[track_caller]
+    pub fn window_max(
+        &self,
+        window: impl AsRef<[usize]>,
+        strides: impl AsRef<[usize]>,
+        padding: impl Into<Padding>,
+    ) -> Self {
+        self.slide(Reduction::Max, window.as_ref(), strides.as_ref(), &padding.into())
+    }
+
+    /// As [`Tensor::window_max`], with the smallest element.
+    #[track_caller]
+    pub fn window_min(
+        &self,
+        window: impl AsRef<[usize]>,
+        strides: impl AsRef<[usize]>,
+        padding: impl Into<Padding>,
+    ) -> Self {
+        self.slide(Reduction::Min, window.as_ref(), strides.as_ref(), &padding.into())
+    }
+
+    #[track_caller]
+    fn slide(
+        &self,
+        reduction: Reduction,
+        window: Sizes,
+        strides: Sizes,
+        padding: &Padding,
+    ) -> Self {
+        let op = Slide { reduction, window: window.into(), strides: strides.into() };
+        let widths = op.check(self.ty(), padding).or_panic(op.name());
+        fused!(bind(op, &[&self.padded(&widths, reduction.identity(self.dtype()))]))
+    }
+}
+
+/// Reduces the windows that lie wholly inside its input.
+#[derive(Clone, Hash)]
+struct Slide {
+    reduction: Reduction,
+    window: Dims,
+    strides: Dims,
+}
+
+impl Slide {
+    fn check(&self, ty: &Type, padding: &Padding) -> Result<Vec<(usize, usize)>, String> {
+        let Self { window, strides, .. } = self;
+        let is_valid = |sizes: &Dims| {
+            sizes.len() == ty.rank() && sizes.iter().all(|size| (1..=MAX_EXTENT).contains(size))
+        };
+        ensure!(
+            ty.rank() > 0 && is_valid(window) && is_valid(strides),
+            "the window {window:?} and the strides {strides:?} must have a size of 1 to 2^30 for \
+             each axis of {ty}"
+        );
+        let widths = padding.widths(&ty.shape, window, strides)?;
+        count_windows(&ty.shape, &widths, window, strides).map(|_| widths)
+    }
+
+    fn attributes(&self) -> String {
+        let (window, strides) = (array(&self.window), array(&self.strides));
+        format!("window_dimensions = {window}, window_strides = {strides}")
+    }
+
+    fn batched(&self) -> Self {
+        let [window, strides] =
+            [&self.window, &self.strides].map(|x| [&[1], &x[..]].concat().into());
+        Self { reduction: self.reduction, window, strides }
+    }
+}
+
+impl Primitive for Slide {
+    fn name(&self) -> &'static str {
+        match self.reduction {
+            Reduction::Max => "window_max",
+            Reduction::Min => "window_min",
+            _ => "window_sum",
+        }
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
+        let (ty, none) = (inputs[0], vec![(0, 0); inputs[0].rank()]);
+        Ok(ty.with_shape(&count_windows(&ty.shape, &none, &self.window, &self.strides)?))
+    }
+
+    fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
+        code.count(result, self.window.iter().product());
+        let attributes = format_args!("{}", self.attributes());
+        self.reduction.lower(code, "stablehlo.reduce_window", inputs[0], attributes, result)
+    }
+
+    fn jvp(&self, inputs: &[Tensor], _: &Tensor, tangents: &[Option<Tensor>]) -> Option<Tensor> {
+        if self.reduction == Reduction::Sum {
+            return linear(self, tangents);
+        }
+        let pick = Pick { slide: self.clone(), is_transposed: false };
+        Some(bind(pick, &[tangents[0].as_ref()?, &inputs[0]]))
+    }
+
+    /// Each element gets the sum of the cotangents of the windows that hold it.
+    fn transpose(&self, inputs: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
+        let (ty, window) = (inputs[0].ty(), &self.window);
+        let span = |at: usize| Span {
+            start: window[at] - 1,
+            len: cotangent.shape()[at],
+            step: self.strides[at],
+        };
+        let shape: Dims = ty.shape.iter().zip(window).map(|(size, n)| size + n - 1).collect();
+        let spans = (0..ty.rank()).map(span).collect();
+        let starts = cotangent.spread(spans, &shape, Scalar::zero(ty.dtype));
+        vec![Some(bind(
+            Self { strides: Dims::from_elem(1, ty.rank()), ..self.clone() },
+            &[&starts],
+        ))]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.bind(self.batched())
+    }
+}
+
+/// For each window of its second input, the element of the first where the second has its extreme.
+/// Transposed, it adds each element of the first input to that place.
+#[derive(Clone, Hash)]
+struct Pick {
+    slide: Slide,
+    is_transposed: bool,
+}
+
+impl Primitive for Pick {
+    fn name(&self) -> &'static str {
+        Primitive::name(&self.slide)
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
+        if self.is_transposed { Ok(inputs[1].clone()) } else { self.slide.infer(inputs) }
+    }
+
+    fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
+        let (scalar, attributes) = (result.with_shape(&[]), self.slide.attributes());
+        let stays = if self.slide.reduction == Reduction::Max { "GE" } else { "LE" };
+        let (zero, attributes) = (code.zeros(&scalar), format_args!("{attributes}"));
+        let scalars = vec![scalar.clone(); 4];
+        if self.is_transposed {
+            let regions = [
+                code.region(&scalars[..2], |code, x| vec![code.compare(stays, x[0], x[1])]),
+                code.region(&scalars[..2], |code, x| vec![code.plain("stablehlo.add", x, &scalar)]),
+            ];
+            let (inputs, results) = ([inputs[1], inputs[0], &zero], std::slice::from_ref(result));
+            let name = "stablehlo.select_and_scatter";
+            return code.general(name, &inputs, &regions, attributes, results).remove(0);
+        }
+        let better = code.region(&scalars, |code, pairs| {
+            let stays = code.compare(stays, pairs[1], pairs[3]);
+            let mut select = |at: usize| {
+                code.plain("stablehlo.select", &[&stays, pairs[at], pairs[at + 2]], &scalar)
+            };
+            vec![select(0), select(1)]
+        });
+        let worst = code.constant(self.slide.reduction.identity(result.dtype), &[]);
+        let (inputs, results) =
+            ([inputs[0], inputs[1], &zero, &worst], [result.clone(), result.clone()]);
+        code.general("stablehlo.reduce_window", &inputs, &[better], attributes, &results).remove(0)
+    }
+
+    fn jvp(&self, inputs: &[Tensor], _: &Tensor, tangents: &[Option<Tensor>]) -> Option<Tensor> {
+        Some(bind(self.clone(), &[tangents[0].as_ref()?, &inputs[1]]))
+    }
+
+    fn transpose(&self, inputs: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
+        let Input::Known(keys) = inputs[1] else { nonlinear(self.name()) };
+        let transposed = Self { is_transposed: !self.is_transposed, ..self.clone() };
+        vec![Some(bind(transposed, &[cotangent, keys])), None]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.bind(Self { slide: self.slide.batched(), ..*self })
+    }
+}
