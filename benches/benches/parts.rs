@@ -28,6 +28,15 @@ fn tracing(criterion: &mut Criterion) {
     criterion.bench_function("trace, differentiate and lower 100 layers", |run| {
         run.iter(|| gradient.stablehlo(&layers).unwrap())
     });
+
+    let mut group = criterion.benchmark_group("trace, differentiate and lower a chain of nodes");
+    group.sample_size(10);
+    for nodes in [1_000, 10_000, 100_000, 400_000] {
+        let chain = |x: &Tensor| (0..nodes / 2).fold(x.clone(), |y, _| y.sin() * x).sum();
+        let gradient = jit(|x: &Tensor| grad(x, chain));
+        group.throughput(Throughput::Elements(nodes));
+        group.bench_function(nodes.to_string(), |run| run.iter(|| gradient.stablehlo(&x).unwrap()));
+    }
 }
 
 /// A weight with a leading axis takes the product past the kernel, to XLA's own code.

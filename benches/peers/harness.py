@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable
 
 DEFAULT_BATCH = {"mlp": 128, "cnn": 128, "resnet18": 32, "gpt": 8, "eager": 16, "psum": 8}
-DEFAULT_WIDTH = {"mlp": 512, "cnn": 32, "resnet18": 64, "gpt": 256, "eager": 0, "psum": 0}
+DEFAULT_BATCH["op"] = 128
+DEFAULT_WIDTH = {"mlp": 512, "cnn": 32, "resnet18": 64, "gpt": 256}
 GPT_LAYERS, GPT_HEAD_SIZE, GPT_VOCABULARY = 4, 64, 4096
 EAGER_CHAIN = 1000
 
@@ -32,7 +33,7 @@ def parse(options: argparse.ArgumentParser) -> argparse.Namespace:
     """Parse the command line, filling in the workload's default sizes."""
     args = options.parse_args()
     args.batch = args.batch or DEFAULT_BATCH[args.workload]
-    args.width = args.width or DEFAULT_WIDTH[args.workload]
+    args.width = args.width or DEFAULT_WIDTH.get(args.workload)
     return args
 
 

@@ -49,6 +49,9 @@ type Contender<'a> = Box<dyn Fn() -> anyhow::Result<Command> + 'a>;
 impl Comparison {
     pub fn run(&self) -> anyhow::Result<()> {
         println!("| Workload | Peer | ms | Peak MB | gradlo is faster by |\n|---|---|---|---|---|");
+        if self.workload == Some(Workload::Op) && self.sizes.op.is_none() {
+            return self.operations();
+        }
         if let Some(workload) = self.workload {
             return self.steps(workload, &self.sizes);
         }
@@ -65,6 +68,17 @@ impl Comparison {
             true => self.starts(&arguments(Workload::Mlp, &sizes(0, devices))),
             false => Ok(()),
         }
+    }
+
+    fn operations(&self) -> anyhow::Result<()> {
+        let batches = self.sizes.batch.map_or(vec![5, 600], |batch| vec![batch.get()]);
+        for (name, ..) in crate::operations::ROWS {
+            for &batch in &batches {
+                let (op, batch) = (Some(name.to_string()), NonZeroUsize::new(batch));
+                self.steps(Workload::Op, &Sizes { op, batch, ..self.sizes.clone() })?;
+            }
+        }
+        Ok(())
     }
 
     fn peer(&self, peer: Peer) -> Command {
@@ -164,6 +178,7 @@ fn arguments(workload: Workload, sizes: &Sizes) -> String {
         .to_possible_value()
         .map(|name| name.get_name().to_string())
         .into_iter()
+        .chain(sizes.op.iter().map(|op| format!(" --op {op}")))
         .chain(options)
         .chain((sizes.platform != "cpu").then(|| format!(" --platform {}", sizes.platform)))
         .collect()

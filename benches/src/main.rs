@@ -2,6 +2,7 @@
 
 mod compare;
 mod loading;
+mod operations;
 mod peers;
 mod report;
 mod workloads;

@@ -14,6 +14,8 @@ pub enum Workload {
     Eager,
     /// One all-reduce
     Psum,
+    /// One call of the family of operations that --op names
+    Op,
 }
 
 #[derive(Clone, clap::Args)]
@@ -28,6 +30,9 @@ pub struct Sizes {
     /// The length of a sequence, for workloads that have one (256)
     #[arg(long)]
     pub seq: Option<NonZeroUsize>,
+    /// The family of operations. Without it, compare takes each, on a small and a large batch
+    #[arg(long)]
+    pub op: Option<String>,
     /// Devices, which on the CPU are virtual
     #[arg(long, default_value_t = 1)]
     pub devices: usize,
@@ -53,6 +58,9 @@ impl Workload {
         let rng = &mut Rng::new(0);
         Ok(match self {
             Self::Mlp => mlp(&mesh, rng, batch(128), sizes.width.map_or(512, usize::from)),
+            Self::Op => {
+                Ok(crate::operations::prepare(sizes.op.as_deref().unwrap_or(""), batch(128))?)
+            }
             Self::Eager => eager(rng.uniform([batch(16)])),
             Self::Psum => psum(mesh.shard(&rng.uniform([mesh.size(), batch(8)]))?),
         }?)

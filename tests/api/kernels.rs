@@ -1,11 +1,12 @@
-//! The dense kernels against the plain lowering, at sizes where they are used.
+//! The kernels against the plain lowering, at sizes where they are used.
 
+use gradlo::Triangle;
 use gradlo::nn::dense;
 use gradlo::prelude::*;
 use proptest::prelude::{Strategy, prop_oneof, proptest};
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::common::assert_trees_close;
+use crate::common::{assert_trees_close, values};
 
 type Inputs = [Tensor; 4];
 
@@ -56,6 +57,35 @@ fn fused_kernels_keep_first_and_second_derivatives() {
     assert!(!program.contains("dot_general"));
 }
 
+/// f64 keys are sorted by XLA.
+fn check_order(rows: usize, width: usize, k: usize) {
+    let x = Rng::new(width as u64).normal([rows, width]);
+    let x = x.greater(2).select(f32::NAN, (x * 20).round());
+    let orders = jit(|x: Tensor| [x.argsort(0), x.argsort_descending(1), x.top_k(k.min(width)).1]);
+    assert!(orders.stablehlo(&x).unwrap().contains("gradlo_order"));
+    let [fast, plain] = [x.clone(), x.cast(DType::F64)].map(|x| orders.call(x).unwrap());
+    assert_eq!(fast.map(|order| values(&order)), plain.map(|order| values(&order)));
+}
+
+/// Matrices of over 256 rows go to XLA.
+#[test]
+fn factors_and_solutions_multiply_back() {
+    for shape in [[70, 33, 33], [2, 256, 256], [1, 259, 259]] {
+        let check = jit(|x: Tensor| {
+            let a = x.matmul(&x.matrix_transpose()) + Tensor::eye(shape[1]).cast(x.dtype());
+            let (factor, b) = (a.cholesky(), x.slice((Ellipsis, ..5)));
+            let (solution, pullback) = vjp(&b, |b| a.solve_triangular(b, Triangle::Upper));
+            let product = factor.matmul(&factor.matrix_transpose());
+            (
+                [product, a.triu(0).matmul(&solution), a.tril(0).matmul(&pullback.call(&b))],
+                [a, b.clone(), b],
+            )
+        });
+        let (found, expected) = check.call(Rng::new(0).normal(shape).cast(DType::F64)).unwrap();
+        assert_trees_close(&found, &expected, 1e-11, "products");
+    }
+}
+
 fn size() -> impl Strategy<Value = usize> {
     prop_oneof![1..20usize, 20..200usize]
 }
@@ -70,5 +100,10 @@ proptest! {
     #[test]
     fn at_any_size(rows in size(), inputs in size(), width in size(), outputs in size()) {
         check(rows, inputs, width, outputs);
+    }
+
+    #[test]
+    fn orders_at_any_size(rows in size(), width in size(), k in size()) {
+        check_order(rows, 3 * width, k);
     }
 }

@@ -96,6 +96,7 @@ fn integers_keep_all_their_bits() {
     let floored = [-922_337_203_685_477_581i64; 2];
     assert_eq!(a.floor_divide(&b).to_vec::<i64>().unwrap(), floored);
     assert_eq!(values(&a.remainder(&b)), [-3.0, 3.0]);
+    assert_eq!(values(&Tensor::new([u32::MAX, 1]).argsort(0)), [1.0, 0.0]);
     let close = Tensor::new([u64::MAX, u64::MAX - 1, 0]);
     assert_eq!(
         (values(&close.argsort(0)), values(&close.top_k(1).1)),

@@ -6,14 +6,18 @@
 #![allow(unsafe_code)]
 
 mod matmul;
+mod sort;
 mod sum;
 mod threads;
 mod threefry;
+mod triangular;
 
 pub use matmul::{Epilogue, Matrix, matmul};
+pub use sort::smallest;
 pub use sum::sum_rows;
 pub use threads::cores;
 pub use threefry::{Word, random_bits, threefry};
+pub use triangular::{Real, cholesky, solve_triangular};
 
 /// Whether this build of the kernels is worth calling. Unoptimized, they lose to XLA's own code.
 pub const OPTIMIZED: bool = cfg!(optimized);

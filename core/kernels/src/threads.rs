@@ -55,6 +55,19 @@ pub(crate) fn for_each(count: usize, threads: usize, task: &(dyn Fn(usize) + Syn
     }
 }
 
+/// As [`for_each`], with a task for each stretch of `len` values of `out`.
+pub(crate) fn for_each_chunk<T: Send>(
+    out: &mut [T],
+    len: usize,
+    threads: usize,
+    task: &(dyn Fn(usize, &mut [T]) + Sync),
+) {
+    let chunks: Vec<_> = out.chunks_mut(len).map(Mutex::new).collect();
+    for_each(chunks.len(), threads, &|index| {
+        task(index, &mut chunks[index].lock().expect("only this task has the lock"));
+    });
+}
+
 struct Job {
     task: *const (dyn Fn(usize) + Sync),
     count: usize,

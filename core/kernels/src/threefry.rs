@@ -46,22 +46,76 @@ pub fn threefry<W: Word>([k0, k1]: [W; 2], [mut a, mut b]: [W; 2]) -> [W; 2] {
 /// Fills `out` with the two words, combined by xor, of each position's encrypted 64-bit index.
 pub fn random_bits(out: &mut [u32], key: [u32; 2], threads: usize) {
     const TASK: usize = 1 << 17;
-    let tasks: Vec<_> = out.chunks_mut(TASK).map(std::sync::Mutex::new).collect();
-    threads::for_each(tasks.len(), threads, &|task| {
-        let mut out = tasks[task].lock().expect("only this task has the lock");
-        let (key, first) = (key.map(std::num::Wrapping), (task * TASK) as u64);
-        pulp::Arch::new().dispatch(
-            #[inline(always)]
-            || {
-                for (offset, out) in out.iter_mut().enumerate() {
-                    // A task never straddles a multiple of 2^32.
-                    let [a, b] = threefry(
-                        key,
-                        [Word::of((first >> 32) as u32), Word::of(first as u32 + offset as u32)],
-                    );
-                    *out = (a ^ b).0;
-                }
-            },
-        );
+    threads::for_each_chunk(out, TASK, threads, &|task, out| {
+        pulp::Arch::new().dispatch(Stretch { out, key, start: task * TASK });
     });
+}
+
+struct Stretch<'a> {
+    out: &'a mut [u32],
+    key: [u32; 2],
+    start: usize,
+}
+
+impl pulp::WithSimd for Stretch<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: pulp::Simd>(self, _: S) {
+        for (block, out) in self.out.chunks_mut(LANES).enumerate() {
+            // The lanes never straddle a multiple of 2^32.
+            let first = (self.start + block * LANES) as u64;
+            let mut low = Lanes::of(first as u32);
+            for lane in 0..LANES {
+                low.0[lane] += lane as u32;
+            }
+            let key = [Lanes::of(self.key[0]), Lanes::of(self.key[1])];
+            let [a, b] = threefry(key, [Lanes::of((first >> 32) as u32), low]);
+            out.copy_from_slice(&(a ^ b).0[..out.len()]);
+        }
+    }
+}
+
+const LANES: usize = 64;
+
+/// Words side by side. The compiler does not vectorize a loop around the rounds by itself.
+#[derive(Clone)]
+struct Lanes([u32; LANES]);
+
+impl Lanes {
+    #[inline(always)]
+    fn with(mut self, other: Self, combine: impl Fn(u32, u32) -> u32) -> Self {
+        for lane in 0..LANES {
+            self.0[lane] = combine(self.0[lane], other.0[lane]);
+        }
+        self
+    }
+}
+
+impl Add for Lanes {
+    type Output = Self;
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        self.with(other, u32::wrapping_add)
+    }
+}
+
+impl BitXor for Lanes {
+    type Output = Self;
+    #[inline(always)]
+    fn bitxor(self, other: Self) -> Self {
+        self.with(other, u32::bitxor)
+    }
+}
+
+impl Word for Lanes {
+    #[inline(always)]
+    fn of(value: u32) -> Self {
+        Self([value; LANES])
+    }
+
+    #[inline(always)]
+    fn rotated(self, bits: u32) -> Self {
+        self.with(Self::of(bits), u32::rotate_left)
+    }
 }

@@ -70,15 +70,15 @@ pub unsafe trait Element: 'static {
     const TYPE: ElementType;
 }
 
-// SAFETY: four bytes, of any value.
-unsafe impl Element for f32 {
-    const TYPE: ElementType = ElementType::F32;
+macro_rules! elements {
+    ($($type:ty: $name:ident),*) => {$(
+        // SAFETY: it is a number of that size.
+        unsafe impl Element for $type {
+            const TYPE: ElementType = ElementType::$name;
+        }
+    )*};
 }
-
-// SAFETY: four bytes, of any value.
-unsafe impl Element for u32 {
-    const TYPE: ElementType = ElementType::U32;
-}
+elements!(f32: F32, f64: F64, i32: S32, u32: U32);
 
 fn contents<T: Element>(buffer: &XLA_FFI_Buffer) -> (&[usize], *mut [T]) {
     assert_eq!(buffer.dtype, T::TYPE as i32, "the buffer does not hold {:?}", T::TYPE);

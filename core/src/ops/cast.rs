@@ -30,7 +30,7 @@ impl Tensor {
         self.cast(self.dtype().accumulator())
     }
 
-    /// The bits of each float as an integer of the same size.
+    /// The bits of each element as another dtype of the same size. It has no derivative.
     #[track_caller]
     pub(super) fn reinterpreted(&self, dtype: DType) -> Self {
         bind(Reinterpret(dtype), &[self])
@@ -93,7 +93,7 @@ impl Primitive for Reinterpret {
     }
 
     fn jvp(&self, _: &[Tensor], _: &Tensor, _: &[Option<Tensor>]) -> Option<Tensor> {
-        unreachable!("the result is not a float")
+        unreachable!("its input or its result is not a float")
     }
 
     fn transpose(&self, _: &[Input], _: &Tensor) -> Vec<Option<Tensor>> {

@@ -86,6 +86,22 @@ impl Windows {
         Self { batch: self.batch + 1, sizes: self.sizes.clone() }
     }
 
+    /// Whether the window at each position lies wholly inside.
+    fn are_inside(&self, positions: &Tensor, operand: &Type) -> Tensor {
+        let last = positions.ndim() - 1;
+        let is_inside = |(at, window): (usize, &usize)| {
+            let position = positions.cut(last, at..at + 1).regrouped(last, 1, &[]);
+            let highest = (operand.shape[self.batch + at] - window) as u64;
+            position.greater_equal(Fixed(0)) & position.less_equal(Fixed(highest))
+        };
+        self.sizes
+            .iter()
+            .enumerate()
+            .map(is_inside)
+            .reduce(|a, b| a & b)
+            .expect("an axis is indexed")
+    }
+
     fn fit_into(&self, operand: &Type) -> bool {
         self.sizes.iter().zip(&operand.shape[self.batch..]).all(|(window, size)| window <= size)
     }
@@ -95,6 +111,15 @@ impl Windows {
         let indexed = self.batch..self.batch + self.sizes.len();
         [positions.rank() - 1..windows.rank(), 0..self.batch, indexed].map(Vec::from_iter)
     }
+}
+
+/// The start of a single window along each axis, as XLA's fast dynamic slices take it.
+fn corner(code: &mut Lowering, position: &Ssa, operand: &Type) -> Vec<Ssa> {
+    let along = |axis: usize| match axis < position.ty.len() {
+        true => code.define(&[position], |all| all[0].cut(0, axis..axis + 1).reshaped(&[])),
+        false => code.zeros(&position.ty.with_shape(&[])),
+    };
+    (0..operand.rank()).map(along).collect()
 }
 
 #[derive(Hash)]
@@ -131,16 +156,19 @@ impl Primitive for Gather {
             array(&window),
         );
         // XLA moves a window that is out of range to the nearest that is not.
-        let nearest = code.emit("stablehlo.gather", inputs, attributes, result);
+        let nearest = match positions.rank() {
+            1 => {
+                let corner = corner(code, inputs[1], result);
+                let inputs: Vec<_> = [inputs[0]].into_iter().chain(&corner).collect();
+                let sizes = format_args!("slice_sizes = {}", array(&window));
+                code.emit("stablehlo.dynamic_slice", &inputs, sizes, result)
+            }
+            _ => code.emit("stablehlo.gather", inputs, attributes, result),
+        };
         code.define(&[&nearest, inputs[1]], |x| {
-            let (nearest, last) = (&x[0], positions.rank() - 1);
-            let is_inside = |(at, window): (usize, &usize)| {
-                let position = x[1].cut(last, at..at + 1).regrouped(last, 1, &[]);
-                let highest = (operand.shape[batch + at] - window) as u64;
-                position.greater_equal(Fixed(0)) & position.less_equal(Fixed(highest))
-            };
-            let inside = sizes.iter().enumerate().map(is_inside).reduce(|a, b| a & b);
-            inside.expect("an axis is indexed").select_leading(nearest, &super::constant(self.fill))
+            self.windows
+                .are_inside(&x[1], operand)
+                .select_leading(&x[0], &super::constant(self.fill))
         })
     }
 
@@ -171,6 +199,25 @@ struct Scatter {
     write: Write,
 }
 
+impl Scatter {
+    /// Writes a single window. One that is out of range writes the nearest back as it was.
+    fn lower_one(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
+        let (corner, window) = (corner(code, inputs[1], result), &inputs[2].ty);
+        let operands: Vec<_> = [inputs[0]].into_iter().chain(&corner).collect();
+        let sizes = format_args!("slice_sizes = {}", array(&window.shape));
+        let old = code.emit("stablehlo.dynamic_slice", &operands, sizes, window);
+        let new = code.define(&[&old, inputs[1], inputs[2]], |x| {
+            let new = match self.write {
+                Write::Set => x[2].clone(),
+                Write::Combine(reduction) => reduction.combine(&x[0], &x[2]),
+            };
+            self.windows.are_inside(&x[1], result).select(new, &x[0])
+        });
+        let operands: Vec<_> = [inputs[0], &new].into_iter().chain(&corner).collect();
+        code.plain("stablehlo.dynamic_update_slice", &operands, result)
+    }
+}
+
 impl Primitive for Scatter {
     fn name(&self) -> &'static str {
         "updating"
@@ -183,6 +230,9 @@ impl Primitive for Scatter {
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         if inputs[2].ty.len() == 0 || !self.windows.fit_into(result) {
             return inputs[0].clone();
+        }
+        if inputs[1].ty.rank() == 1 {
+            return self.lower_one(code, inputs, result);
         }
         let [window_axes, batch_axes, indexed] = self.windows.axes(&inputs[1].ty, &inputs[2].ty);
         let attributes = format_args!(

@@ -66,5 +66,8 @@ pub(crate) use threefry::{fold_in, random_bits};
 pub(crate) fn register_kernels(plugin: gradlo_pjrt::Plugin) -> gradlo_pjrt::Result<()> {
     plugin.register::<dense::Dense>()?;
     plugin.register::<threefry::Threefry>()?;
+    plugin.register::<sort::Order>()?;
+    plugin.register::<triangular::Cholesky>()?;
+    plugin.register::<triangular::Solve>()?;
     plugin.register::<sum_rows::SumRows>()
 }

@@ -1,5 +1,6 @@
 //! Sums, products, maxima and minima along axes.
 
+use super::operand::Fixed;
 use crate::autodiff::tangent_of;
 use crate::dtype::Scalar;
 use crate::error::{OrPanic, ensure};
@@ -148,6 +149,15 @@ impl Reduce {
         result.broadcast_in(&input.shape, input.other_axes(&self.axes))
     }
 
+    /// XLA's CPU code for a maximum that keeps NaN is several times as slow as that for integers.
+    fn extreme_by_bits(&self, x: &Tensor) -> Tensor {
+        // Flipping the magnitude of negative numbers puts the bits in order, and undoes itself.
+        let ordered = |bits: Tensor| &bits ^ ((&bits >> Fixed(31)) & Fixed(i32::MAX));
+        let nan = if self.reduction == Reduction::Max { i32::MAX } else { i32::MIN };
+        let keys = x.is_nan().select(Fixed(nan), ordered(x.reinterpreted(DType::I32)));
+        ordered(keys.reduce(self.reduction, &self.axes)).reinterpreted(DType::F32)
+    }
+
     /// The product by halves, whose derivative needs no division and so is right at zeros.
     fn product_by_halves(&self, x: &Tensor) -> Tensor {
         let mut rest = x.widened_float();
@@ -185,6 +195,10 @@ impl Primitive for Reduce {
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         code.count(&inputs[0].ty, 1);
+        let is_extreme = matches!(self.reduction, Reduction::Max | Reduction::Min);
+        if is_extreme && result.dtype == DType::F32 && code.target.mesh.is_on_cpu() {
+            return code.define(inputs, |x| self.extreme_by_bits(&x[0]));
+        }
         let axes = format_args!("dimensions = {}", array(&self.axes));
         self.reduction.lower(code, "stablehlo.reduce", inputs[0], axes, result)
     }

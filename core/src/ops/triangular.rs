@@ -1,5 +1,8 @@
 //! The Cholesky factor, and solving with a triangular matrix.
 
+use gradlo_kernels::Real;
+use gradlo_pjrt::ffi::{Call, Element, Handler};
+
 use super::add_tangents;
 use super::matmul::Form;
 use super::operand::Fixed;
@@ -72,9 +75,25 @@ fn check_system(a: &Type, b: &Type) -> Result<Dims, String> {
         .ok_or_else(|| format!("the leading sizes of {a} and {b} differ"))
 }
 
+/// Larger matrices are left to XLA, which works on blocks.
+const KERNEL_UP_TO: usize = 256;
+
+fn kernel(
+    code: &mut Lowering,
+    name: &str,
+    inputs: &[&Ssa],
+    config: &[(&str, usize)],
+    result: &Type,
+) -> Option<Ssa> {
+    let size = result.shape[result.rank() - 2];
+    let threads = code.target.kernel_threads.filter(|_| size <= KERNEL_UP_TO)?;
+    let common = [("size", size), ("bytes", result.dtype.size()), ("threads", threads)];
+    Some(code.kernel(name, inputs, &[config, &common].concat(), result))
+}
+
 /// Of symmetric matrices.
 #[derive(Hash)]
-struct Cholesky;
+pub(super) struct Cholesky;
 
 impl Primitive for Cholesky {
     fn name(&self) -> &'static str {
@@ -87,8 +106,10 @@ impl Primitive for Cholesky {
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         code.count(result, result.shape[result.rank() - 1].div_ceil(3));
-        let factor = code.emit("stablehlo.cholesky", inputs, format_args!("lower = true"), result);
-        // What XLA leaves in the other half is not defined.
+        let factor = kernel(code, Self::NAME, inputs, &[], result).unwrap_or_else(|| {
+            code.emit("stablehlo.cholesky", inputs, format_args!("lower = true"), result)
+        });
+        // What is left in the other half is not defined.
         code.define(&[&factor], |factor| factor[0].tril(0))
     }
 
@@ -110,7 +131,7 @@ impl Primitive for Cholesky {
 }
 
 #[derive(Clone, Copy, Hash)]
-struct Solve {
+pub(super) struct Solve {
     triangle: Triangle,
     /// Whether the triangle is transposed before it is used.
     is_transposed: bool,
@@ -134,10 +155,14 @@ impl Primitive for Solve {
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         code.count(result, result.shape[result.rank() - 2]);
+        let is_lower = self.triangle == Triangle::Lower;
+        let config = [("lower", is_lower.into()), ("transposed", self.is_transposed.into())];
+        if let Some(solution) = kernel(code, Self::NAME, inputs, &config, result) {
+            return solution;
+        }
         let attributes = format_args!(
-            "left_side = true, lower = {}, unit_diagonal = false, transpose_a = \
+            "left_side = true, lower = {is_lower}, unit_diagonal = false, transpose_a = \
              #stablehlo<transpose {}>",
-            self.triangle == Triangle::Lower,
             if self.is_transposed { "TRANSPOSE" } else { "NO_TRANSPOSE" },
         );
         code.emit("stablehlo.triangular_solve", inputs, attributes, result)
@@ -168,5 +193,32 @@ impl Primitive for Solve {
         let (axis, each) = (columns.ndim() - 2, columns.shape()[columns.ndim() - 1]);
         let all = self.apply(&batch.inputs[0].tensor, &columns.moved(0, axis).merged(axis));
         all.regrouped(axis, 1, &[batch.size, each]).moved(axis, 0)
+    }
+}
+
+impl Handler for Cholesky {
+    const NAME: &'static str = "gradlo_cholesky";
+
+    fn run(call: Call<'_>) {
+        fn run<T: Real + Element>(mut call: Call<'_>) {
+            let [size, threads] = ["size", "threads"].map(|name| call.attribute(name) as usize);
+            gradlo_kernels::cholesky::<T>(call.output(), call.input(0).1, size, threads);
+        }
+        if call.attribute("bytes") == 4 { run::<f32>(call) } else { run::<f64>(call) }
+    }
+}
+
+impl Handler for Solve {
+    const NAME: &'static str = "gradlo_solve_triangular";
+
+    fn run(call: Call<'_>) {
+        fn run<T: Real + Element>(mut call: Call<'_>) {
+            let [size, threads] = ["size", "threads"].map(|name| call.attribute(name) as usize);
+            let (out, form) =
+                (call.output::<T>(), ["lower", "transposed"].map(|name| call.attribute(name) != 0));
+            out.copy_from_slice(call.input(1).1);
+            gradlo_kernels::solve_triangular(out, call.input(0).1, size, form, threads);
+        }
+        if call.attribute("bytes") == 4 { run::<f32>(call) } else { run::<f64>(call) }
     }
 }
