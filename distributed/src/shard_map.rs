@@ -42,9 +42,11 @@ pub fn shard_map<'f, A, R>(
 /// How the tensors of a tree are split over a mesh. Scalars and `Rng`s are never split.
 #[derive(Clone, Default)]
 pub struct Spec {
-    by_path: Option<Arc<dyn Fn(&str) -> Spec + Send + Sync>>,
+    by_path: Option<Arc<Choose>>,
     cuts: Vec<(isize, String)>,
 }
+
+type Choose = dyn Fn(&str) -> Spec + Send + Sync;
 
 impl Spec {
     /// Each device has all of each tensor.

@@ -102,11 +102,59 @@ fn a_collective_needs_a_condition_that_is_the_same_on_all_devices() {
     assert_panics("while_loop: the condition differs between devices along [\"data\"]", || {
         pmap(|mut x: Tensor| while_loop(&mut x, |x| x.less(9), |x| *x += x.pmax())).call(&x)
     });
+    let draw =
+        pmap(|rng: &mut Rng, x: Tensor| cond(&x.less(3), rng, |rng| _ = rng.bits([]), |_| {}));
+    crate::common::assert_error(draw.call(&mut Rng::new(0), &x), &["`&mut rng.split()`"]);
     let agreed = pmap(|mut x: Tensor| {
         while_loop(&mut x, |x| x.pmin().less(20), |x| *x += x.pmax());
         x
     });
     assert_eq!(values(&agreed.call(&x).unwrap())[..2], [21.0, 22.0]);
+}
+
+#[test]
+fn a_carry_that_the_loss_ignores_adds_no_nan() {
+    let slopes = grad(&Tensor::new([0.0f32, 1.0]), |x| {
+        let (mut doubled, mut logged) = (x.clone(), x.zeros_like());
+        scan((&mut doubled, &mut logged), &Tensor::arange(2), |(doubled, logged), _| {
+            *logged += doubled.sqrt();
+            *doubled *= 2;
+        });
+        doubled.sum()
+    });
+    assert_eq!(values(&slopes), [4.0, 4.0]);
+}
+
+#[test]
+fn a_half_precision_gradient_is_summed_over_the_steps_in_f32() {
+    let ones = Tensor::ones([1024]).cast(DType::Bf16);
+    assert_eq!(values(&grad(&ones.slice(0), |w| scan((), &ones, |(), x| w * x).sum())), [1024.0]);
+}
+
+#[test]
+fn a_carry_can_be_summed_over_devices_only_if_it_comes_to_differ() {
+    let totals = |step: fn(&Tensor) -> Tensor| {
+        replicate(&mesh(8), move |x: Tensor| {
+            let mut own = Tensor::from(0);
+            scan(&mut own, &x, |own, x| std::mem::replace(own, &*own + step(x)).psum())
+        })
+    };
+    let x = Tensor::arange(16);
+    assert_eq!(values(&totals(Tensor::clone).call(&x).unwrap()), [0.0, 56.0]);
+    assert_panics("already the same on all devices", || totals(|x| x.psum()).call(&x));
+}
+
+#[test]
+fn a_long_chain_of_conditions_is_traced_once() {
+    fn chain(x: &Tensor, limit: &Tensor, left: i32) -> Tensor {
+        match left {
+            0 => x.clone(),
+            _ => cond(&limit.greater(left), (), |()| x * left, |()| chain(x, limit, left - 1)),
+        }
+    }
+    let x = Tensor::ones([2]);
+    let (_, slopes) = jvp(&x, &x, |x| vmap(x, |x| chain(x, &Tensor::from(8), 30)));
+    assert_eq!(values(&slopes), [7.0, 7.0]);
 }
 
 #[test]
@@ -128,10 +176,10 @@ fn mistakes() {
     assert_panics("the first axes of `0` (f32[3]) and `1` (i32[2]) differ", || {
         scan((), (&x, &Tensor::arange(2)), |(), _| ())
     });
-    assert_panics("has no reverse-mode derivative", || {
+    assert_panics("there is no reverse-mode derivative", || {
         grad(&x, |x| {
             let mut x = x.clone();
-            while_loop(&mut x, |x| x.sum().less(9), |x| *x *= 2);
+            remat(&mut x, |x| while_loop(x, |x| x.sum().less(9), |x| *x *= 2));
             x.sum()
         })
     });

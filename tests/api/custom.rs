@@ -71,6 +71,49 @@ fn a_rule_gives_a_loop_a_reverse_derivative() {
 }
 
 #[test]
+fn a_result_that_is_kept_as_a_residual_follows_the_rule_to_any_order() {
+    let exp = |x: &Tensor| {
+        let forward = |x: &Tensor| {
+            let y = x.stop_gradient().exp();
+            (y.clone(), y)
+        };
+        custom_vjp(x, forward, |y, dy| y * dy)
+    };
+    let zero = Tensor::from(0.0);
+    assert_eq!(
+        [hessian(&zero, exp), grad(&zero, |x| grad(x, exp))].map(|x| values(&x)),
+        [[1.0]; 2]
+    );
+}
+
+#[test]
+fn a_result_that_the_devices_share_gets_the_cotangent_of_all() {
+    let found = replicate(&mesh(8), |w: &Tensor, x: Tensor| {
+        let mean = |w: &Tensor| (w * &x).pmean();
+        let exact =
+            |w: &Tensor| custom_vjp(w, |w| (mean(w), w.clone()), |w, dy| vjp(w, mean).1.call(dy));
+        let averaged = |w: &Tensor| custom_vjp(w, |w| (w.clone(), ()), |(), dy| dy.pmean());
+        let summed = |(w, x): &(Tensor, Tensor)| (vjp(w, |w| w * x).1.call(&x.ones_like()), ());
+        [
+            grad(w, |w| (exact(w) * &x).sum()).pmean(),
+            grad(w, |w| (averaged(w) * &x).sum()).pmax(),
+            custom_vjp((w, &x), summed, |(), dy| (dy.clone(), dy.clone())).pmax(),
+        ]
+    });
+    let found = found.call(&Tensor::ones([1]), Tensor::linspace(0.0, 7.0, 8)).unwrap();
+    assert_eq!(found.map(|x| values(&x)[0]), [12.25, 3.5, 28.0]);
+}
+
+#[test]
+fn a_forward_rule_must_be_linear() {
+    let x = Tensor::ones([2]);
+    assert_panics("not linear in the tangent", || custom_jvp(&x, |x| x.sin(), |_, dx| dx * dx));
+    assert_panics("does not use the tangent", || custom_jvp(&x, |x| x.sin(), |x, _| x.cos()));
+    let flat = grad(&x, |x| custom_jvp(x, |x| x.sin(), |_, dx| dx.zeros_like()).sum());
+    assert_eq!(values(&flat), [0.0; 2]);
+}
+
+#[test]
 fn a_rule_of_the_wrong_shape_is_refused() {
     let x = Tensor::ones([2]);
     assert_panics(

@@ -39,6 +39,14 @@ fn on_a_device_it_reads_a_sentinel() {
 }
 
 #[test]
+fn one_entry_of_a_cache_is_written_in_place() {
+    let write = jit(|cache: &mut Tensor, at: Tensor| *cache = cache.at((.., &at)).set(1));
+    let mut cache = Tensor::placeholder([8, 4096, 256], DType::F32);
+    let cost = write.compile(&mut cache, 0).unwrap();
+    assert!(cost.temporary_bytes + cost.result_bytes < 1 << 16, "{cost:?}");
+}
+
+#[test]
 fn on_a_device_a_write_or_a_gradient_is_dropped() {
     let writes = jit(|x: Tensor, at: Tensor| {
         [

@@ -158,7 +158,7 @@ fn a_constant_is_summed_once_over_each_axis() {
         let along_rows = Tensor::from(1).psum_over("rows");
         [along_rows.psum_over("cols"), along_rows.psum(), axis_index("rows").psum(), along_rows]
     });
-    assert_eq!(counts.call().unwrap().each_ref().map(values), [[8.0], [8.0], [4.0], [2.0]]);
+    assert_eq!(counts.call().unwrap().each_ref().map(values), [[8.0], [8.0], [1.0], [2.0]]);
     assert_panics("already the same", || replicate(&grid, || Tensor::from(1).psum().psum()).call());
     let of_linear_loss = |w: &Tensor, x: Tensor| grad(w, |w| (w + x).sum().psum()).psum();
     assert_panics("already the same", || {

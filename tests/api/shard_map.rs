@@ -2,7 +2,7 @@
 
 use gradlo::prelude::*;
 
-use crate::common::{Mlp, assert_error, assert_trees_close, batch, values};
+use crate::common::{Mlp, assert_error, assert_panics, assert_trees_close, batch, values};
 
 fn grid() -> Mesh {
     Mesh::new(&gradlo::devices().unwrap(), &[("data", 2), ("model", 4)]).unwrap()
@@ -35,9 +35,7 @@ fn each_device_gets_its_block_and_the_blocks_are_joined_again() {
 fn check_training(model_spec: Spec, losses: fn(&Mlp, &Batch) -> Tensor) {
     let descend = |model: &mut Mlp, batch: Batch, losses: fn(&Mlp, &Batch) -> Tensor| {
         let (loss, gradient) = value_and_grad(&*model, |model| losses(model, &batch).mean());
-        let gradient = gradient.pmean();
-        let mut slopes = gradient.named_params().into_iter();
-        model.update_params(|param| param - slopes.next().unwrap().1 * 0.5);
+        *model = model.zip_tensors(&gradient.pmean(), |param, slope| param - slope * 0.5);
         loss.pmean()
     };
     let specs = [model_spec, Spec::split(0, "data")];
@@ -76,6 +74,34 @@ fn a_tensor_parallel_model_trains_as_on_one_device() {
 fn a_model_that_is_sharded_along_the_batch_axis_trains_as_on_one_device() {
     check_training(Spec::split(0, "data"), |shards, batch| {
         shards.map_tensors(|shard| shard.all_gather("data", 0)).losses(batch)
+    });
+}
+
+#[test]
+fn a_gathered_parameter_is_no_longer_a_shard() {
+    let (model, rows) = (Mlp::new(6, 8, 4), Spec::split(0, "data"));
+    let slope =
+        |model: &Mlp, batch: &Batch| grad(model, |model| model.losses(batch).mean()).pmean();
+    let gathered =
+        shard_map(&grid(), [rows.clone(), rows], [Spec::whole()], |shards: &Mlp, batch: Batch| {
+            slope(&shards.map_tensors(|shard| shard.all_gather("data", 0)), &batch)
+        });
+    let found = gathered.call(&model, batch(16, 6, 4)).unwrap();
+    assert_trees_close(&found, &slope(&model, &batch(16, 6, 4)), 1e-5, "gradient");
+}
+
+#[test]
+fn an_axis_that_splits_nothing_is_never_counted_or_waited_for_unasked() {
+    let run = |function: fn(&Tensor) -> Tensor| {
+        let rows = [Spec::split(0, "data")];
+        shard_map(&grid(), rows, [Spec::whole()], move |x: Tensor| function(&x))
+            .call(Tensor::ones([8]))
+    };
+    assert_eq!(values(&run(|x| x.ones_like().sum().psum()).unwrap()), [8.0]);
+    assert_eq!(values(&run(|_| Tensor::from(1).psum_over("model")).unwrap()), [4.0]);
+    assert_panics("Name the axis", || run(|_| Tensor::from(1).psum()));
+    assert_panics("never reach the ppermute", || {
+        run(|x| cond(&axis_index("data").equal(0), x, |x| x.ppermute("model", [(0, 1)]), |x| x * 1))
     });
 }
 

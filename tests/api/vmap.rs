@@ -74,6 +74,7 @@ fn mistakes() {
     assert_panics("there is no axis to map", || vmap(&Rng::new(0), |_| ()));
     assert_panics("the result f32[] differs between", || vmap_along(&x, 0, None, |x| x * 2));
     assert_panics("the result f32[] cannot gain an axis 1", || vmap_along(&x, 0, 1, |x| x * 2));
+    assert_panics("hessian: needs floats", || hessian(&x, |x| x.argmax(0)));
     vmap(&x, |x| assert_error(x.item::<f32>(), &["is being traced", file!()]));
 }
 

@@ -87,7 +87,7 @@ table! {
     hypot: |a, b| a.hypot(b);
     logaddexp: |a, b| a.logaddexp(b);
     copysign: |a, b| a.copysign(b);
-    nextafter: |a, b| (a.nextafter(b) - a).sign().cast(DType::I32);
+    nextafter: |a, b| ((a + 3).nextafter(b * 9) - (a + 3)).sign().cast(DType::I32);
     floor_divide: |a, b| a.floor_divide(b.equal(0).select(1, b));
     remainder: |a, b| a.remainder(b.equal(0).select(1, b));
     compare: |a, b| joined([a.equal(b), a.not_equal(b), a.less(b), a.less_equal(b), a.greater(b),
@@ -128,6 +128,7 @@ table! {
     slice_by_tensors: |x, i, j| joined([x.slice((.., .., i)), x.slice((j, .., i)),
         x.slice((0, .., i)), x.slice((Ellipsis, Step(1.., 2), i)), x.slice((j, 1, 1..))]);
     set: |x, values| x.at((.., Step(..4, -2))).set(values).at((Ellipsis, -1)).set(1);
+    set_window: |x, i, values| x.at((Step(.., -1), &i.slice(0), 1..3)).set(values).at(0).max(0);
     set_by_tensors: |x, i, values| x.at((1.., i)).set(values);
     add_at: |x, i, values| x.at((.., i)).add(values).at((.., 1)).add(1);
     max_at: |x, i, values| x.at(i).max(values);

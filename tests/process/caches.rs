@@ -63,7 +63,9 @@ fn repeated_tracing_warns_once_and_names_the_leaf() {
     let growing = child(|| {
         let first = jit(|batch: Batch| batch.images);
         (1..20).try_for_each(|rows| {
-            first.compile(Batch { images: Tensor::zeros([3]), labels: Tensor::arange(rows) })
+            first
+                .compile(Batch { images: Tensor::zeros([3]), labels: Tensor::arange(rows) })
+                .map(drop)
         })
     });
     growing().says(0, &[file!(), "`labels` was i32[7] and has become i32[8]"]);

@@ -136,7 +136,7 @@ OPS: dict[str, Op] = {
     "hypot": Op(jnp.hypot, PAIR),
     "logaddexp": Op(jnp.logaddexp, PAIR),
     "copysign": Op(jnp.copysign, PAIR),
-    "nextafter": Op(lambda a, b: jnp.sign(jnp.nextafter(a, b) - a).astype(jnp.int32), PAIR),
+    "nextafter": Op(lambda a, b: jnp.sign(jnp.nextafter(a + 3, b * 9) - (a + 3)).astype(jnp.int32), PAIR),
     "floor_divide": Op(lambda a, b: a // jnp.where(b == 0, 1, b), PAIR, "fi"),
     "remainder": Op(lambda a, b: a % jnp.where(b == 0, 1, b), [(3, 5), (5,)], "fi"),
     "compare": Op(lambda a, b: joined(a == b, a != b, a < b, a <= b, a > b, a >= b), PAIR, "fib"),
@@ -185,6 +185,9 @@ OPS: dict[str, Op] = {
         "tn",
     ),
     "set": Op(lambda x, v: x.at[:, 3::-2].set(v).at[..., -1].set(1), [(3, 5), (2,)], "fi"),
+    "set_window": Op(
+        lambda x, i, v: x.at[::-1, i[0], 1:3].set(v).at[0].max(0), [(2, 3, 4), [-1, 0], (2, 2)], "fi", "tn"
+    ),
     "set_by_tensors": Op(lambda x, i, v: x.at[1:, i].set(v), [(3, 5), ROWS, (2, 3)], "fib", "tn"),
     "add_at": Op(lambda x, i, v: x.at[:, i].add(v).at[:, 1].add(1), [(2, 5), ROWS, (3,)], "fi", "tn"),
     "max_at": Op(lambda x, i, v: x.at[i].max(v), [(5,), ROWS, (2, 3)], "fi", "tn"),

@@ -3,7 +3,6 @@
 use super::forward::{Path, or_zeros};
 use super::reverse::Linear;
 use super::{Recorded, record};
-use crate::error::OrPanic;
 use crate::graph::{Mapped, SiteGuard};
 use crate::transform::{map_examples, transform};
 use crate::{Borrowed, Tensor, tree};
@@ -20,33 +19,13 @@ use crate::{Borrowed, Tensor, tree};
 /// ```
 #[track_caller]
 pub fn jacfwd<B: Borrowed>(at: B, function: impl FnOnce(B::Lent<'_>) -> Tensor) -> B::Tree {
-    transform("jacfwd", || {
-        let Recorded { tape, sources, like, result } = record(at, function)?;
-        result.ty().check_float()?;
-        let mut blocks = Vec::new();
-        for source in &sources {
-            let path = Path::new(&tape, std::slice::from_ref(source), &[&result])?;
-            let columns = over_basis(source, |direction| {
-                vec![or_zeros(&path.forward(vec![Some(direction)])[0], &result)]
-            })?;
-            let block = columns[0].moved(0, result.ndim()).cast(source.dtype());
-            blocks.push(block.reshaped(&[result.shape(), source.shape()].concat()));
-        }
-        Ok(tree::refilled(&like, blocks))
-    })
+    transform("jacfwd", || by_columns(at, |at| Ok(function(at))))
 }
 
 /// As [`jacfwd`], by reverse mode, which suits results that are smaller than the input.
 #[track_caller]
 pub fn jacrev<B: Borrowed>(at: B, function: impl FnOnce(B::Lent<'_>) -> Tensor) -> B::Tree {
-    transform("jacrev", || {
-        let Recorded { tape, sources, like, result } = record(at, function)?;
-        result.ty().check_float()?;
-        let linear = Linear::new(&tape, &sources, &[&result], result.ty().varying)?;
-        let rows = over_basis(&result, |direction| linear.transpose(&[Some(direction)]))?;
-        let block = |rows: Tensor| rows.reshaped(&[result.shape(), &rows.shape()[1..]].concat());
-        Ok(tree::refilled(&like, rows.into_iter().map(block)))
-    })
+    transform("jacrev", || by_rows(at, function))
 }
 
 /// The second derivatives of a function: the axes of its result, and then twice those of `at`.
@@ -61,12 +40,45 @@ pub fn jacrev<B: Borrowed>(at: B, function: impl FnOnce(B::Lent<'_>) -> Tensor) 
 /// ```
 #[track_caller]
 pub fn hessian(at: &Tensor, function: impl FnOnce(&Tensor) -> Tensor) -> Tensor {
-    at.ty().check_float().or_panic("hessian");
     let site = crate::graph::site();
-    jacfwd(at, |x| {
-        let _site = SiteGuard::new(site);
-        jacrev(x, function)
+    transform("hessian", || {
+        at.ty().check_float()?;
+        by_columns(at, |x| {
+            let _site = SiteGuard::new(site);
+            by_rows(x, function)
+        })
     })
+}
+
+fn by_columns<B: Borrowed>(
+    at: B,
+    function: impl FnOnce(B::Lent<'_>) -> Result<Tensor, String>,
+) -> Result<B::Tree, String> {
+    let Recorded { tape, sources, like, result } = record(at, function)?;
+    let result = result?;
+    result.ty().check_float()?;
+    let mut blocks = Vec::new();
+    for source in &sources {
+        let path = Path::new(&tape, std::slice::from_ref(source), &[&result])?;
+        let columns = over_basis(source, |direction| {
+            vec![or_zeros(&path.forward(vec![Some(direction)])[0], &result)]
+        })?;
+        let block = columns[0].moved(0, result.ndim()).cast(source.dtype());
+        blocks.push(block.reshaped(&[result.shape(), source.shape()].concat()));
+    }
+    Ok(tree::refilled(&like, blocks))
+}
+
+fn by_rows<B: Borrowed>(
+    at: B,
+    function: impl FnOnce(B::Lent<'_>) -> Tensor,
+) -> Result<B::Tree, String> {
+    let Recorded { tape, sources, like, result } = record(at, function)?;
+    result.ty().check_float()?;
+    let linear = Linear::new(&tape, &sources, &[&result], result.ty().varying)?;
+    let rows = over_basis(&result, |direction| linear.transpose(&[Some(direction)]))?;
+    let block = |rows: Tensor| rows.reshaped(&[result.shape(), &rows.shape()[1..]].concat());
+    Ok(tree::refilled(&like, rows.into_iter().map(block)))
 }
 
 /// The results of `function` for each unit tensor like `like`, along a first axis.

@@ -82,7 +82,7 @@ fn gradient(
     // A shard has been given the sum over the devices' losses, and no pmean will touch it.
     let finish = |(part, leaf): (Tensor, tree::Leaf)| match scope
         .mesh
-        .count(scope.sharded_along(leaf.param) & loss.ty().varying)
+        .count(scope.sharded_along(&leaf) & loss.ty().varying)
     {
         1 => part,
         devices => part / Fixed(devices as u64),

@@ -58,6 +58,21 @@ impl Pull<'_> {
     }
 }
 
+impl Graph {
+    /// Checks ahead that reverse mode will pass from the `wanted` inputs to the outputs, so that a
+    /// mistake is reported at the user's line. It records nothing.
+    pub fn check_reversible(&self, wanted: &[bool]) -> Result<(), String> {
+        if !self.holds(&|op| op.name() == "while_loop") {
+            return Ok(());
+        }
+        let (_trial, tape) = (Trace::open_nested(), Tape::start());
+        let inputs: Vec<_> = self.input_types().cloned().map(graph::input).collect();
+        let outputs = self.call(&inputs);
+        Linear::new(&tape, &only(wanted, &inputs), &Vec::from_iter(&outputs), AxisSet::NONE)
+            .map(drop)
+    }
+}
+
 /// The items that are marked.
 pub(crate) fn only<T: Clone>(marked: &[bool], items: &[T]) -> Vec<T> {
     items.iter().zip(marked).filter(|(_, marked)| **marked).map(|(item, _)| item.clone()).collect()
@@ -97,6 +112,13 @@ impl Linear {
         let tangents: Vec<_> = tangents.iter().zip(outputs).map(finish).collect();
         let traced = trace.close(&tangents)?;
         Ok(Self { graph: traced.graph, residuals: traced.captures })
+    }
+
+    /// For each source, whether any of the marked outputs depends on it.
+    pub fn reached_from(&self, outputs: &[bool]) -> Vec<bool> {
+        let Graph { nodes, types, inputs, .. } = &self.graph;
+        let live = graph::live_values(nodes, &only(outputs, &self.graph.outputs), 0, types.len());
+        inputs[..inputs.len() - self.residuals.len()].iter().map(|&value| live[value]).collect()
     }
 
     /// The cotangent of each source, from one for each output.
@@ -167,7 +189,7 @@ fn defer_or_apply(
         |(dx, x): (&Option<Tensor>, &Tensor)| Some(dx.as_ref()?.ty().varying - x.ty().varying);
     let copies = tangents.iter().zip(&step.inputs).filter_map(beyond).collect();
     let reverse = step.node.op.reverse(&wanted, copies);
-    let at_site = |why| format!("the {} at {} {why}", step.node.op.name(), step.node.site);
+    let at_site = |why| format!("in the {} at {}, {why}", step.node.op.name(), step.node.site);
     let Some(Reverse { rule, with_residuals }) = reverse.map_err(at_site)? else {
         return Ok(by_rule(step, tangents));
     };

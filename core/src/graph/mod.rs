@@ -8,6 +8,7 @@ mod nested;
 mod op;
 mod optimize;
 mod replay;
+mod scope;
 mod tape;
 mod trace;
 
@@ -26,10 +27,11 @@ pub(crate) use op::{
     Input, Op, Primitive, Tensors, Types, apply, apply_unwidened, bind, linear, nonlinear,
 };
 pub(crate) use replay::{Batch, Mapped};
+pub(crate) use scope::Scope;
 pub(crate) use tape::{Step, Tape};
 pub(crate) use trace::{
-    Scope, SiteGuard, Trace, TraceId, Traced, constant_along, input, is_open, is_tracing,
-    mark_summed, scope, site, widen_once,
+    SiteGuard, Trace, TraceId, Traced, constant_along, input, is_open, is_tracing, mark_summed,
+    scope, site, widen_once,
 };
 
 use crate::Tensor;
@@ -95,7 +97,12 @@ impl Graph {
 }
 
 /// Marks the values that `outputs` depend on, among the `len` values from `first` on.
-fn live_values(nodes: &[Node], outputs: &[Value], first: Value, len: usize) -> Vec<bool> {
+pub(crate) fn live_values(
+    nodes: &[Node],
+    outputs: &[Value],
+    first: Value,
+    len: usize,
+) -> Vec<bool> {
     let mut live = vec![false; len];
     let mark = |live: &mut [bool], values: &[Value]| {
         values.iter().filter_map(|value| value.checked_sub(first)).for_each(|at| live[at] = true);

@@ -113,6 +113,14 @@ impl Graph {
         self.call_mapped(&inputs, size).iter().map(|output| output.is_mapped).collect()
     }
 
+    /// Whether any operation is of that kind, here or in a graph that one holds.
+    pub fn holds(&self, is_it: &dyn Fn(&dyn super::Op) -> bool) -> bool {
+        self.nodes.iter().any(|node| {
+            let mut inner = node.op.nested().into_iter().flat_map(|nested| nested.graphs());
+            is_it(&*node.op) || inner.any(|graph| graph.holds(is_it))
+        })
+    }
+
     /// For each value, whether it depends on any of the first `count` inputs.
     pub fn depends_on_first(&self, count: usize) -> Vec<bool> {
         let mut depends = vec![false; self.types.len()];

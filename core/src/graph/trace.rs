@@ -13,34 +13,17 @@ use std::sync::{Arc, OnceLock};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Graph, Node, Op, Site, Tensors, Types, Value, live_values};
+use super::{Graph, Node, Op, Scope, Site, Tensors, Types, Value, live_values};
+use crate::Tensor;
 use crate::dtype::Scalar;
 use crate::error::OrPanic;
 use crate::mesh::AxisSet;
 use crate::ops::Constant;
 use crate::shape::Type;
 use crate::tensor::{Data, Tracer, WeakTensor};
-use crate::tree::ParamId;
-use crate::{Mesh, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct TraceId(u64);
-
-/// The devices that a function is traced for.
-pub(crate) struct Scope {
-    pub mesh: Mesh,
-    /// The axes that split the batch, along which random draws differ.
-    pub batch_axes: AxisSet,
-    /// The axes along which each device holds only a part of a parameter.
-    pub sharded: FxHashMap<ParamId, AxisSet>,
-}
-
-impl Scope {
-    /// The axes that cut up a tensor, which may be a parameter or a parameter's gradient.
-    pub fn sharded_along(&self, param: Option<ParamId>) -> AxisSet {
-        param.and_then(|id| self.sharded.get(&id).copied()).unwrap_or(AxisSet::NONE)
-    }
-}
 
 pub(super) struct Recorder {
     id: TraceId,

@@ -95,7 +95,7 @@ pub(super) fn stage(
             // A run that finds a NaN leaves the state as it was.
             let is_in_place = new.ty().fits(tracers[at].ty()) && !graph::is_finding_nans();
             aliases[at] = is_in_place.then_some(outputs.len());
-            outputs.push((stager.state(at, &leaves[at].path, &new)?, new));
+            outputs.push((stager.state(at, &leaves[at], &new)?, new));
         }
     }
 

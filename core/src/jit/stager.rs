@@ -36,16 +36,23 @@ impl<'a> Stager<'a> {
     pub fn scope(&self, arguments: &[Leaf]) -> Option<Rc<Scope>> {
         self.layout?;
         let all = arguments.iter().zip(&self.inputs).map(|(leaf, (_, at))| (leaf, at.varying()));
-        let data = all.clone().filter(|(leaf, _)| leaf.is_owned && !leaf.is_param);
+        let data = all.filter(|(leaf, _)| leaf.is_owned && !leaf.is_param);
         let batch_axes: AxisSet = data.map(|(_, axes)| axes).collect();
         // Each entry of a stack is a parameter of its own, and no shard.
-        let shards = all.zip(&self.inputs).filter(|(_, (split, _))| *split != Split::Stack);
+        let shards =
+            arguments.iter().zip(&self.inputs).filter(|(_, (split, _))| *split != Split::Stack);
+        let cuts = shards.filter_map(|(Leaf { leaf, shape, .. }, (_, sharding))| {
+            let cut = |&(axis, over): &(usize, AxisSet)| {
+                (shape.len() - 1 - axis, shape[axis] / self.mesh.count(over), over)
+            };
+            Some((leaf.param?, sharding.cuts.iter().map(cut).collect()))
+        });
         Some(Rc::new(Scope {
             mesh: self.mesh.clone(),
             batch_axes: if batch_axes.is_empty() { self.mesh.all_axes() } else { batch_axes },
-            sharded: shards
-                .filter_map(|((leaf, axes), _)| Some((leaf.leaf.param?, axes)))
-                .collect(),
+            cuts: cuts.collect(),
+            reductions: Default::default(),
+            doubts: Default::default(),
         }))
     }
 
@@ -92,8 +99,8 @@ impl<'a> Stager<'a> {
     }
 
     /// How the new value of the `&mut` arguments' tensor `at` comes back.
-    pub fn state(&self, at: usize, path: &str, new: &Tensor) -> Result<Sharding> {
-        let (sharding, name) = (&self.inputs[at].1, || describe(path, new));
+    pub fn state(&self, at: usize, leaf: &crate::tree::Leaf, new: &Tensor) -> Result<Sharding> {
+        let (sharding, name) = (&self.inputs[at].1, || describe(&leaf.path, new));
         if sharding.cuts.iter().any(|&(axis, _)| axis >= new.ndim()) {
             return Err(Error::usage(format!(
                 "the state {} has lost an axis that is split",
@@ -102,6 +109,11 @@ impl<'a> Stager<'a> {
         }
         match &self.mesh.names(new.ty().varying - sharding.varying())[..] {
             [] => Ok(sharding.clone()),
+            axes if leaf.is_key => Err(Error::usage(format!(
+                "the Rng {} moves on under a condition that differs between devices along \
+                 {axes:?}. Lend the branch or the loop `&mut rng.split()` instead",
+                name()
+            ))),
             axes => Err(Error::usage(format!(
                 "the state {} is given a value that differs between devices along {axes:?}, but \
                  all of them must hold the same state. Take the pmean of what it is made from, \

@@ -26,7 +26,7 @@ impl Tensor {
 
     /// f16 and bf16 as f32, and anything else as it is.
     #[track_caller]
-    pub(super) fn widened_float(&self) -> Self {
+    pub(crate) fn widened_float(&self) -> Self {
         self.cast(self.dtype().accumulator())
     }
 

@@ -29,8 +29,9 @@ use crate::{DType, Tensor, Tree};
 pub trait Collectives: Tree + Sized {
     /// The sum over the mesh axes along which devices hold different values.
     ///
-    /// A constant is summed over all axes, so the sum of 1 is the number of devices. Any other
-    /// value that is the same on all devices is a mistake: it has probably been summed already.
+    /// A constant is summed over all axes, so the sum of 1 is the number of devices; if some do not
+    /// split the batch, name the axis. Any other value that is the same on all devices is a
+    /// mistake: it has probably been summed already.
     #[track_caller]
     fn psum(&self) -> Self {
         reduce(self, Collective::Sum, None)
@@ -114,7 +115,7 @@ pub(super) fn named_axis(name: &str) -> Result<AxisSet, String> {
 /// The mesh axes along which an operation waits for other devices.
 pub(crate) fn communicates_along(op: &dyn graph::Op) -> AxisSet {
     let sum = op.downcast().map(|&AllReduce(axes)| axes);
-    sum.or(op.downcast::<Exchange>().map(|exchange| exchange.axes)).unwrap_or(AxisSet::NONE)
+    sum.or(op.downcast().map(Exchange::waits_along)).unwrap_or(AxisSet::NONE)
 }
 
 pub(crate) fn is_widening(op: &dyn graph::Op) -> bool {
@@ -135,14 +136,14 @@ fn reduce<T: Tree>(tree: &T, collective: Collective, axis: Option<&str>) -> T {
     let (scope, axis) = (graph::scope(), axis.map(named_axis).transpose().or_panic(name));
     let count = |axes| Fixed(scope.as_ref().map_or(1, |scope| scope.mesh.count(axes)) as u64);
     let (_site, mut reduced) = (SiteGuard::caller(), Vec::new());
-    for Leaf { tensor: x, param, path, .. } in Walk::named(tree).leaves {
-        let unsharded = scope.as_ref().map(|at| at.mesh.all_axes() - at.sharded_along(param));
+    scope.iter().for_each(|scope| scope.reductions.update(|count| count + 1));
+    for leaf @ Leaf { tensor: x, path, .. } in &Walk::named(tree).leaves {
+        let unsharded = scope.as_ref().map(|at| at.mesh.all_axes() - at.sharded_along(leaf));
         let asked = axis.or(unsharded).unwrap_or(AxisSet::NONE);
         let varying = asked & x.ty().varying;
         reduced.push(match collective {
             Collective::Sum => {
-                check_summable(x, &path, asked).or_panic(name);
-                let constant = (asked & graph::constant_along(x)) - varying;
+                let constant = check_summable(x, path, asked).or_panic(name);
                 let mut sum = x.to_summable().all_reduce(varying);
                 if !constant.is_empty() {
                     sum *= count(constant);
@@ -150,11 +151,8 @@ fn reduce<T: Tree>(tree: &T, collective: Collective, axis: Option<&str>) -> T {
                 }
                 sum
             }
-            _ if varying.is_empty() => x.clone(),
-            Collective::Mean => {
-                let x = x.to_float();
-                (x.widened_float().all_reduce(varying) / count(varying)).cast(x.dtype())
-            }
+            _ if varying.is_empty() => Tensor::clone(x),
+            Collective::Mean => x.to_float().mean_across(varying),
             // XLA's own maximum over devices loses NaN.
             Collective::Max => x.expanded(0).gathered(varying, 0).max_along(0),
             Collective::Min => x.expanded(0).gathered(varying, 0).min_along(0),
@@ -163,29 +161,44 @@ fn reduce<T: Tree>(tree: &T, collective: Collective, axis: Option<&str>) -> T {
     tree::refilled(tree, reduced)
 }
 
-pub(super) fn check_summable(x: &Tensor, path: &str, asked: AxisSet) -> Result<(), String> {
-    let Some(scope) = graph::scope().filter(|_| !asked.is_empty()) else { return Ok(()) };
+/// The axes along which the sum is that of a constant.
+pub(super) fn check_summable(x: &Tensor, path: &str, asked: AxisSet) -> Result<AxisSet, String> {
+    let is_plain = asked.is_empty() || !(asked & x.ty().varying).is_empty();
+    let Some(scope) = graph::scope().filter(|_| !is_plain) else { return Ok(AxisSet::NONE) };
+    let (constant, names) = (asked & graph::constant_along(x), scope.mesh.names(asked));
     ensure!(
-        !(asked & (x.ty().varying | graph::constant_along(x))).is_empty(),
-        "{} is already the same on all devices along {:?}, so the sum would only multiply it by \
-         {}. Remove the psum, or use pmean, which leaves such values alone",
-        tree::describe(path, x),
-        scope.mesh.names(asked),
-        scope.mesh.count(asked),
+        constant.is_empty() || names.len() == 1 || (constant - scope.batch_axes).is_empty(),
+        "a constant could be summed over any of {names:?}, which do not all split the batch. Name \
+         the axis, with psum_over"
     );
-    Ok(())
+    if constant.is_empty() {
+        scope.doubt(format!(
+            "{} is already the same on all devices along {names:?}, so the sum would only multiply \
+             it by {}. Remove the psum, or use pmean, which leaves such values alone",
+            tree::describe(path, x),
+            scope.mesh.count(asked),
+        ))?;
+    }
+    Ok(constant)
 }
 
 impl Tensor {
     /// The sum over `axes`, along all of which the tensor varies.
     #[track_caller]
-    pub(super) fn all_reduce(&self, axes: AxisSet) -> Self {
+    pub(crate) fn all_reduce(&self, axes: AxisSet) -> Self {
         if axes.is_empty() {
             return self.clone();
         }
         let sum = bind(AllReduce(axes), &[self]);
         graph::mark_summed(&sum, axes);
         sum
+    }
+
+    /// The mean of floats over `axes`, along all of which they vary.
+    pub(crate) fn mean_across(&self, axes: AxisSet) -> Self {
+        let Some(scope) = graph::scope().filter(|_| !axes.is_empty()) else { return self.clone() };
+        let count = Fixed(scope.mesh.count(axes) as u64);
+        (self.widened_float().all_reduce(axes) / count).cast(self.dtype())
     }
 
     /// The same values, counted as varying along `axes` too.

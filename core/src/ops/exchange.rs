@@ -71,7 +71,7 @@ fn devices(axes: AxisSet) -> usize {
 
 #[derive(Clone, Hash)]
 pub(super) struct Exchange {
-    pub axes: AxisSet,
+    axes: AxisSet,
     devices: usize,
     kind: Kind,
 }
@@ -85,6 +85,11 @@ enum Kind {
 }
 
 impl Exchange {
+    /// XLA makes one permutation of all devices, even if no pair crosses another axis.
+    pub fn waits_along(&self) -> AxisSet {
+        if matches!(self.kind, Kind::Permute(_)) { AxisSet::ALL } else { self.axes }
+    }
+
     fn parted(&self, ty: &Type, axis: usize) -> Result<Type, String> {
         let (size, devices) = (ty.shape[axis], self.devices);
         ensure!(

@@ -212,6 +212,8 @@ struct Plan {
     /// The index tensors, and their axes in the view.
     tensors: Vec<Tensor>,
     indexed: Dims,
+    /// Their axes in the tensor itself.
+    sources: Dims,
     /// The shape that those broadcast to, and the axis of the result where it starts.
     picks: Dims,
     picks_at: usize,
@@ -249,6 +251,7 @@ impl Plan {
                 Index::Tensor(tensor) => {
                     check_indices(&tensor, ty, axis, 1)?;
                     plan.tensors.push(tensor);
+                    plan.sources.push(axis);
                     plan.indexed.push(plan.view.len());
                     plan.keep(Span::whole(&ty.shape[axis..=axis]));
                 }
@@ -305,8 +308,27 @@ impl Plan {
         picked.regrouped(picks, self.indexed.len(), &[]).moved_block(picks, self.picks_at)
     }
 
+    /// Writes one block without gaps, which XLA does in place.
+    fn write_window(&self, x: &Tensor, write: Write, values: &Tensor) -> Tensor {
+        let along =
+            |(axis, span): (usize, &Span)| match self.sources.iter().position(|&at| at == axis) {
+                Some(at) => {
+                    (position(&self.tensors[at], span.len).cast(DType::I64).reshaped(&[]), 1)
+                }
+                None => (super::constant(Scalar::of(span.start as i64)), span.len),
+            };
+        let (starts, sizes): (Vec<_>, Dims) = self.spans.iter().enumerate().map(along).unzip();
+        let block = values.reshaped(&sizes).flipped(self.reversed.clone());
+        Windows { batch: 0, sizes }.scatter(write, x, &Tensor::stack(&starts, 0), &block)
+    }
+
     fn write(&self, x: &Tensor, write: Write, values: &Tensor) -> Tensor {
-        let (view, values) = (self.view_of(x), values.broadcast_to(self.shape()));
+        let values = values.broadcast_to(self.shape());
+        let is_dense = x.ndim() > 0 && self.spans.iter().all(|span| span.step == 1);
+        if is_dense && self.picks.iter().all(|&size| size == 1) {
+            return self.write_window(x, write, &values);
+        }
+        let view = self.view_of(x);
         let view = match write {
             _ if !self.tensors.is_empty() => {
                 let ((windows, positions), picks) = (self.positions(), self.picks.len());

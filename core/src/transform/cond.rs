@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{
     CHECKED, Returned, check_condition, check_no_collective, fill_gaps, returned_capture, transform,
 };
-use crate::autodiff::{Backward, Pull, Reverse, Tangents, only, or_zeros, spread, with_tangents};
+use crate::autodiff::{Backward, Pull, Reverse, Tangents, or_zeros, spread, with_tangents};
 use crate::error::ensure;
 use crate::graph::{
     Batch, Graph, Lowering, Mapped, Nested, Ssa, Traced, Types, bind_nested, trace_nested,
@@ -143,31 +143,33 @@ impl Nested for Cond {
     }
 
     fn jvp(&self, inputs: &[Tensor], _: &[Tensor], tangents: &[Option<Tensor>]) -> Tangents {
-        let given: Vec<_> = tangents.iter().map(Option::is_some).collect();
-        let passed = either([0, 1].map(|at| self.0[at].passes_tangents(self.share(at, &given))));
-        let pushed = choose(&inputs[0], |at| {
+        let push = |at: usize| {
             let (inputs, tangents) = (self.share(at, inputs), self.share(at, tangents));
             let (results, tangents) = with_tangents(inputs, tangents, |x| self.0[at].call(x));
-            let pairs = only(&passed, &tangents.into_iter().zip(results).collect::<Vec<_>>());
-            Ok(pairs.iter().map(|(tangent, result)| or_zeros(tangent, result)).collect())
-        });
-        spread(&passed, pushed.expect(CHECKED))
+            tangents.iter().zip(&results).map(|(dy, y)| (or_zeros(dy, y), dy.is_some())).collect()
+        };
+        let (pushed, passed) =
+            choose_marked(&inputs[0], push, |tangent, _, passes| passes.then_some(tangent));
+        spread(&passed, pushed)
     }
 
-    fn reverse(self: Arc<Self>, _: &[bool], _: AxisSet) -> Result<Reverse, String> {
+    fn reverse(self: Arc<Self>, wanted: &[bool], _: AxisSet) -> Result<Reverse, String> {
+        (0..2).try_for_each(|at| self.0[at].check_reversible(self.share(at, wanted)))?;
         Ok(Reverse::by(self))
     }
 
     fn batch(&self, batch: &Batch) -> Vec<Mapped> {
         let (condition, size) = (&batch.inputs[0], batch.size);
         if !condition.is_mapped {
-            let given: Vec<_> = batch.inputs.iter().map(|input| input.is_mapped).collect();
-            let mapped = either([0, 1].map(|at| self.0[at].maps(self.share(at, &given), size)));
-            let results = choose(&condition.tensor, |at| {
+            let map = |at: usize| {
                 let results = self.0[at].call_mapped(self.share(at, batch.inputs), size);
-                Ok(results.iter().zip(&mapped).map(|(y, &form)| y.in_form(form, size)).collect())
-            });
-            let pairs = results.expect(CHECKED).into_iter().zip(mapped);
+                results.into_iter().map(|result| (result.tensor, result.is_mapped)).collect()
+            };
+            let (results, mapped) =
+                choose_marked(&condition.tensor, map, |tensor, is_mapped, form| {
+                    Some(Mapped { tensor, is_mapped }.in_form(form, size))
+                });
+            let pairs = results.into_iter().zip(mapped);
             return pairs.map(|(tensor, is_mapped)| Mapped { tensor, is_mapped }).collect();
         }
         let [first, second] = [0, 1].map(|at| {
@@ -190,8 +192,29 @@ impl Nested for Cond {
     }
 }
 
-fn either([a, b]: [Vec<bool>; 2]) -> Vec<bool> {
-    a.into_iter().zip(b).map(|(a, b)| a || b).collect()
+/// As [`choose`], for branches that mark some results. `conform` is told whether its own branch and
+/// whether either has marked one. Each branch is made once, however deep the choices are nested.
+fn choose_marked(
+    condition: &Tensor,
+    branch: impl Fn(usize) -> Vec<(Tensor, bool)>,
+    conform: impl Fn(Tensor, bool, bool) -> Option<Tensor>,
+) -> (Vec<Tensor>, Vec<bool>) {
+    let both = [0, 1].map(|at| {
+        let mut marks: Vec<bool> = Vec::new();
+        let traced = trace_nested(|| {
+            let results;
+            (results, marks) = branch(at).into_iter().unzip();
+            Ok(results)
+        });
+        (traced.expect(CHECKED), marks)
+    });
+    let either: Vec<_> = both[0].1.iter().zip(&both[1].1).map(|(a, b)| a | b).collect();
+    let results = choose(condition, |at| {
+        let (Traced { graph, captures }, marks) = &both[at];
+        let results = graph.call(captures).into_iter().zip(marks).zip(&either);
+        Ok(results.filter_map(|((result, &own), &either)| conform(result, own, either)).collect())
+    });
+    (results.expect(CHECKED), either)
 }
 
 /// The branch that was taken runs once more, so the other keeps no residuals.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::{CHECKED, transform};
 use crate::autodiff::{Backward, Pull, Reverse, Tangents, or_zeros, with_tangents};
+use crate::error::ensure;
 use crate::graph::{
     self, Batch, Graph, Lowering, Mapped, Nested, SiteGuard, Ssa, Types, bind_nested, trace_nested,
 };
@@ -21,7 +22,8 @@ use crate::{Borrowed, Tensor, Tree, tree};
 /// derivative: from the residuals and the result's cotangent to a tree like `at`.
 ///
 /// Forward mode uses the transpose of `backward`, as it is near a cotangent of zero. Tensors that
-/// `forward` captures are differentiated as it is written.
+/// `forward` captures are differentiated as it is written. So are, for a second derivative, the
+/// residuals that are not also results.
 ///
 /// ```
 /// # use gradlo::prelude::*;
@@ -114,6 +116,10 @@ enum Mode {
 type Function<'a> = &'a dyn Fn(&[Tensor]) -> Result<[Vec<Tensor>; 2], String>;
 type Rule<'a> = &'a dyn Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>, String>;
 
+fn inputs(types: &[Type]) -> Vec<Tensor> {
+    types.iter().cloned().map(graph::input).collect()
+}
+
 /// Records the function with its rule, and returns its results and then its residuals.
 fn customize(
     mode: Mode,
@@ -121,32 +127,77 @@ fn customize(
     function: Function,
     rule: Rule,
 ) -> Result<Vec<Tensor>, String> {
-    let inputs = |types: &[Type]| types.iter().cloned().map(graph::input).collect::<Vec<_>>();
+    let types = |tensors: &[Tensor]| Vec::from_iter(tensors.iter().map(|x| x.ty().clone()));
+    let mut results = 0;
+    let written = trace_nested(|| {
+        let both = function(&inputs(&types(arguments)))?;
+        results = both[0].len();
+        Ok(both.concat())
+    })?;
     // The floats vary alike, so that a rule never has to sum over devices what the function shares.
     let mut varying: AxisSet = arguments.iter().map(|argument| argument.ty().varying).collect();
     loop {
         let widen = |x: &Tensor| if x.dtype().is_float() { x.widen(varying) } else { x.clone() };
         let arguments: Vec<_> = arguments.iter().map(widen).collect();
-        let types: Vec<_> = arguments.iter().map(|argument| argument.ty().clone()).collect();
-        let mut results = 0;
+        let types = types(&arguments);
         let function = trace_nested(|| {
-            let both = function(&inputs(&types))?;
-            results = both[0].len();
-            Ok(both.concat())
+            Ok(written.graph.call(&[&inputs(&types)[..], &written.captures].concat()))
         })?;
         let outputs: Vec<_> = function.graph.output_types().cloned().collect();
+        let before = reductions();
         let rule = trace_nested(|| match mode {
             Mode::Forward => rule(&inputs(&types), &inputs(&types)),
             Mode::Reverse => rule(&inputs(&outputs[results..]), &inputs(&outputs[..results])),
         })?;
         let all = function.graph.output_types().chain(rule.graph.output_types());
         let reached = all.map(|ty| ty.varying).collect::<AxisSet>() | varying;
-        if std::mem::replace(&mut varying, reached) == reached {
-            let inputs = arguments.iter().chain(&function.captures).chain(&rule.captures);
-            let (function, rule, arguments) = (function.graph, rule.graph, arguments.len());
-            return Ok(bind_nested(Custom { mode, function, rule, arguments, results }, inputs));
+        if std::mem::replace(&mut varying, reached) != reached {
+            continue;
         }
+        if mode == Mode::Forward {
+            check_linear(&rule.graph, arguments.len())?;
+        }
+        let inputs = arguments.iter().chain(&function.captures).chain(&rule.captures);
+        let (function, rule, arguments) = (function.graph, rule.graph, arguments.len());
+        let reduces = reductions() != before;
+        let op = Custom { mode, function, rule, arguments, results, varying, reduces };
+        return Ok(bind_nested(op, inputs));
     }
+}
+
+fn reductions() -> usize {
+    graph::scope().map_or(0, |scope| scope.reductions.get())
+}
+
+/// Checks a forward rule, whose derivative by the tangents must not depend on them. It cannot tell
+/// apart the results of a loop or a branch, and trusts a rule that has one.
+fn check_linear(rule: &Graph, arguments: usize) -> Result<(), String> {
+    if rule.holds(&|op| op.nested().is_some()) {
+        return Ok(());
+    }
+    let (types, of_point) =
+        (Vec::from_iter(rule.input_types().cloned()), rule.depends_on_first(arguments));
+    let slopes = trace_nested(|| {
+        let tangents = inputs(&types[arguments..2 * arguments]);
+        let all = [inputs(&types[..arguments]), tangents, inputs(&types[2 * arguments..])].concat();
+        let mut given = vec![None; all.len()];
+        (arguments..2 * arguments).for_each(|at| given[at] = Some(graph::input(types[at].clone())));
+        let (results, slopes) = with_tangents(&all, &given, |all| rule.call(all));
+        for ((result, slope), &value) in results.iter().zip(&slopes).zip(&rule.outputs) {
+            ensure!(
+                slope.is_some() || !of_point[value] || !result.dtype().is_float(),
+                "the derivative does not use the tangent. Multiply by it, or return zeros_like"
+            );
+        }
+        Ok(slopes.into_iter().flatten().collect())
+    })?;
+    let of_tangents = slopes.graph.depends_on_first(arguments);
+    let is_linear = slopes.graph.outputs.iter().all(|&value| !of_tangents[value]);
+    ensure!(
+        is_linear,
+        "the derivative is not linear in the tangent. Use custom_vjp for such a rule"
+    );
+    Ok(())
 }
 
 /// It takes the arguments, what the function captures, and what the rule captures.
@@ -157,6 +208,10 @@ struct Custom {
     arguments: usize,
     /// The number of results that are not residuals.
     results: usize,
+    /// The mesh axes along which the float arguments vary.
+    varying: AxisSet,
+    /// Whether the rule asks for a reduction over devices, which may have had nothing to do.
+    reduces: bool,
 }
 
 impl Hash for Custom {
@@ -177,13 +232,36 @@ impl Custom {
         self.function.call(&inputs[..self.function.inputs.len()])
     }
 
+    /// Hands `reduces` on to an operation whose rule replays this one's.
+    fn note_reductions(&self) {
+        graph::scope()
+            .iter()
+            .for_each(|at| at.reductions.update(|n| n + usize::from(self.reduces)));
+    }
+
+    /// A residual that is also a result is read as that, so that the rule covers it too.
+    fn residuals(&self, all: &[Tensor]) -> Vec<Tensor> {
+        let outputs = &self.function.outputs;
+        let first =
+            |value| outputs.iter().position(|other| other == value).map(|at| all[at].clone());
+        outputs[self.results..].iter().filter_map(first).collect()
+    }
+
+    /// Under a loss that differs between devices, so does the cotangent of a result that they
+    /// share. The rule was traced for one that they share too, and gets it wherever that matters.
+    fn joined(&self, cotangent: Tensor, result: &Tensor) -> Tensor {
+        let apart = cotangent.ty().varying - result.ty().varying;
+        let sum = cotangent.all_reduce(apart & self.varying);
+        if self.reduces { sum.mean_across(apart - self.varying) } else { sum }
+    }
+
     /// Takes tangents to the results, or cotangents to the arguments, as `mode` says.
     fn apply_rule(&self, mode: Mode, pull: &Pull, given: &[Option<Tensor>]) -> Tangents {
         let [arguments, _, captures] = self.kinds(pull.inputs);
-        let (results, residuals) = pull.results.split_at(self.results);
+        let (results, residuals) = (&pull.results[..self.results], self.residuals(pull.results));
         let (point, from, to) = match self.mode {
             Mode::Forward => (arguments, arguments, results),
-            Mode::Reverse => (residuals, results, arguments),
+            Mode::Reverse => (&residuals[..], results, arguments),
         };
         let rule = |directions: &[Tensor]| {
             let made = self.rule.call(&[point, directions, captures].concat());
@@ -194,7 +272,8 @@ impl Custom {
             return vec![None; if mode == self.mode { to.len() } else { from.len() }];
         }
         if mode == self.mode {
-            let given: Vec<_> = given.iter().zip(from).map(|(dx, x)| or_zeros(dx, x)).collect();
+            let given: Vec<_> =
+                given.iter().zip(from).map(|(dx, x)| self.joined(or_zeros(dx, x), x)).collect();
             let made = rule(&given).into_iter().map(|made| made.widen(pull.copies));
             return made.map(|made| is_float(&made).then_some(made)).collect();
         }
@@ -235,7 +314,10 @@ impl Nested for Custom {
             let residuals = results.split_off(self.results);
             Ok([results, residuals])
         };
-        let rule = |a: &[Tensor], b: &[Tensor]| Ok(self.rule.call(&[a, b, of_rule].concat()));
+        let rule = |a: &[Tensor], b: &[Tensor]| {
+            self.note_reductions();
+            Ok(self.rule.call(&[a, b, of_rule].concat()))
+        };
         customize(self.mode, arguments, &function, &rule).expect(CHECKED)
     }
 
@@ -272,6 +354,7 @@ impl Nested for Custom {
             Ok([results, residuals])
         };
         let rule = |a: &[Tensor], b: &[Tensor]| {
+            self.note_reductions();
             if self.mode == Mode::Forward {
                 return Ok(call(&self.rule, &[&like_arguments(a), &like_arguments(b), of_rule]));
             }

@@ -9,6 +9,9 @@ use crate::shape::Type;
 use crate::tree::{Walk, describe};
 use crate::{Tensor, Tree};
 
+/// From the state and some more tensors to the new state, and then any more.
+pub(super) type Step<'a> = &'a dyn Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>, String>;
+
 /// The state of a loop.
 pub(super) struct Carries {
     initial: Vec<Tensor>,
@@ -40,14 +43,12 @@ impl Carries {
         is_news
     }
 
-    /// Traces `step`, which takes the state and tensors of the `others` types, and gives the new
-    /// state and then any more. The graph has only the carried part of the state.
-    pub fn trace(
-        &mut self,
-        others: &[Type],
-        step: &dyn Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>, String>,
-    ) -> Result<Traced, String> {
+    /// Traces `step` on the state and tensors of the `others` types. The graph has only the carried
+    /// part of the state.
+    pub fn trace(&mut self, others: &[Type], step: Step) -> Result<Traced, String> {
+        let scope = graph::scope();
         loop {
+            scope.iter().for_each(|scope| scope.doubts.borrow_mut().push(None));
             let mut is_stable = true;
             let traced = trace_nested(|| {
                 let before = self.inputs();
@@ -63,8 +64,10 @@ impl Carries {
                 }
                 Ok([only(&self.is_carried, &after), more].concat())
             })?;
+            let doubt =
+                scope.as_ref().and_then(|scope| Some((scope, scope.doubts.borrow_mut().pop()??)));
             if is_stable {
-                return Ok(traced);
+                return doubt.map_or(Ok(()), |(scope, doubt)| scope.doubt(doubt)).map(|()| traced);
             }
         }
     }

@@ -79,7 +79,8 @@ impl Nested for Remat {
         spread(&passed, pushed.expect(CHECKED))
     }
 
-    fn reverse(self: Arc<Self>, _: &[bool], _: AxisSet) -> Result<Reverse, String> {
+    fn reverse(self: Arc<Self>, wanted: &[bool], _: AxisSet) -> Result<Reverse, String> {
+        self.0.check_reversible(wanted)?;
         Ok(Reverse::by(self))
     }
 

@@ -149,7 +149,7 @@ impl Nested for While {
     }
 
     fn reverse(self: Arc<Self>, _: &[bool], _: AxisSet) -> Result<Reverse, String> {
-        Err("has no reverse-mode derivative, since the number of its steps is not known ahead. \
+        Err("there is no reverse-mode derivative, since the number of steps is not known ahead. \
              Use scan, give it one with custom_vjp, or apply stop_gradient to its inputs"
             .into())
     }

@@ -77,6 +77,30 @@ pub trait Tree: Any + Send + Sync {
         copy
     }
 
+    /// The same structure with `function` applied to each tensor and its partner in `other`, which
+    /// must have this structure, but may have other shapes.
+    ///
+    /// ```
+    /// # use gradlo::prelude::*;
+    /// let layer = Linear::new(&mut Rng::new(0), 3, 2);
+    /// let grads = grad(&layer, |layer| layer.forward(&Tensor::ones([3])).sum());
+    /// let adapted = layer.zip_tensors(&grads, |value, slope| value - 0.5 * slope);
+    /// assert_eq!(adapted.bias.unwrap().to_vec::<f32>()?, [-0.5, -0.5]);
+    /// # Ok::<(), gradlo::Error>(())
+    /// ```
+    #[track_caller]
+    fn zip_tensors(
+        &self,
+        other: &Self,
+        mut function: impl FnMut(&Tensor, &Tensor) -> Tensor,
+    ) -> Self
+    where
+        Self: Sized,
+    {
+        structure_change(self, other).map_or(Ok(()), Err).or_panic("zip_tensors");
+        refilled(self, tensors(self).into_iter().zip(tensors(other)).map(|(a, b)| function(a, b)))
+    }
+
     /// Replaces every [`Param`], in the order of [`Tree::named_params`], by `function` of it, which
     /// must have its shape and dtype.
     #[track_caller]
@@ -174,16 +198,18 @@ pub(crate) fn check_params(tree: &dyn Tree) -> Result<(), String> {
         .or_else(|_| param::check_distinct(&Walk::named(tree).leaves))
 }
 
+/// How the structure of `after` differs from that of `before`, if it does.
+fn structure_change(before: &dyn Tree, after: &dyn Tree) -> Option<String> {
+    let outline = |tree| Walk::named(tree).outline(false);
+    let differs = !Walk::unnamed(before).has_structure_of(&Walk::unnamed(after));
+    differs.then(|| outline(before).change_to(&outline(after)))
+}
+
 /// Checks that a function changed nothing of `before` but its tensors.
 pub(crate) fn check_unchanged(before: &dyn Tree, after: &dyn Tree) -> Result<(), String> {
-    if Walk::unnamed(before).has_structure_of(&Walk::unnamed(after)) {
-        return Ok(());
-    }
-    Err(format!(
-        "{}. Only tensors can change inside a transformation: make it a tensor, or change it \
-         outside",
-        Walk::named(before).outline(false).change_to(&Walk::named(after).outline(false))
-    ))
+    let advice =
+        "Only tensors can change inside a transformation: make it a tensor, or change it outside";
+    structure_change(before, after).map_or(Ok(()), |change| Err(format!("{change}. {advice}")))
 }
 
 /// Checks that two trees agree in structure, shapes and dtypes.

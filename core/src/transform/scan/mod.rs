@@ -1,18 +1,17 @@
 //! A loop over the first axis of some tensors, which is compiled once and differentiable.
 
+mod backwards;
+
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::loops::{Carries, check_carried, settle};
+use super::loops::{Carries, Step, check_carried, settle};
 use super::{CHECKED, Returned, transform};
-use crate::autodiff::{
-    Backward, Linear, Pull, Reverse, Tangents, only, or_zeros, spread, with_tangents,
-};
+use crate::autodiff::{Reverse, Tangents, only, or_zeros, spread, with_tangents};
 use crate::dtype::Scalar;
 use crate::error::ensure;
 use crate::graph::{
-    self, Batch, Graph, Lowering, Mapped, Nested, Ssa, Tape, Traced, Types, array, as_op,
-    bind_nested, trace_nested,
+    Batch, Graph, Lowering, Mapped, Nested, Ssa, Traced, Types, array, bind_nested,
 };
 use crate::mesh::AxisSet;
 use crate::shape::Type;
@@ -92,8 +91,6 @@ struct Order {
     length: usize,
     is_reversed: bool,
 }
-
-type Step<'a> = &'a dyn Fn(&[Tensor], &[Tensor]) -> Result<Vec<Tensor>, String>;
 
 impl Order {
     /// Records the loop. `step` gives the new state and then the entry's results, as this does.
@@ -250,45 +247,7 @@ impl Nested for Scan {
     }
 
     fn reverse(self: Arc<Self>, wanted: &[bool], copies: AxisSet) -> Result<Reverse, String> {
-        let mut marked = wanted.to_vec();
-        let passed = settle(&mut marked, self.carries, |marked| self.step.passes_tangents(marked));
-        let mut linear = None;
-        let Traced { graph, .. } = trace_nested(|| {
-            let tape = Tape::start();
-            let inputs: Vec<_> = self.step.input_types().cloned().map(graph::input).collect();
-            let results = self.step.call(&inputs);
-            let outputs = only(&passed, &results.iter().collect::<Vec<_>>());
-            let made = Linear::new(&tape, &only(&marked, &inputs), &outputs, copies)?;
-            Ok([&results[..], &linear.insert(made).residuals].concat())
-        })?;
-
-        // Only a residual that changes from step to step, and is not an entry, has to be kept.
-        let (results, residuals) = graph.outputs.split_at(self.step.outputs.len());
-        let [_, entries, captures] = self.kinds(&graph.inputs);
-        let changes = graph.depends_on_first(self.carries + self.entries);
-        let (mut kept, mut fixed) = (results.to_vec(), Vec::new());
-        let source = |&value: &usize| match entries.iter().position(|&entry| entry == value) {
-            Some(at) => Some(Stacked::Input(self.carries + at)),
-            None if changes[value] => {
-                kept.push(value);
-                Some(Stacked::Result(kept.len() - 1))
-            }
-            None => {
-                fixed.push(value);
-                None
-            }
-        };
-        let sources = residuals.iter().map(source).collect();
-        let with_residuals = as_op(Self { step: graph.part(&graph.inputs, &kept), ..*self });
-        let rule = Backwards {
-            linear: linear.expect("the step has been traced"),
-            fixed: graph.part(captures, &fixed),
-            scan: self,
-            sources,
-            marked,
-            passed,
-        };
-        Ok(Reverse { rule: Arc::new(rule), with_residuals: Some(with_residuals) })
+        backwards::split(self, wanted, copies)
     }
 
     fn batch(&self, batch: &Batch) -> Vec<Mapped> {
@@ -312,66 +271,5 @@ impl Nested for Scan {
             is_mapped,
         };
         results.into_iter().zip(&mapped).enumerate().map(examples_first).collect()
-    }
-}
-
-/// Where the values of a residual at all steps are.
-#[derive(Clone, Copy)]
-enum Stacked {
-    Input(usize),
-    Result(usize),
-}
-
-/// The loop that takes cotangents back through the steps of a scan.
-struct Backwards {
-    scan: Arc<Scan>,
-    /// The step's derivative, from its `marked` inputs to the outputs that they have `passed` to.
-    linear: Linear,
-    marked: Vec<bool>,
-    passed: Vec<bool>,
-    /// For each residual. One without a source is the same at all steps.
-    sources: Vec<Option<Stacked>>,
-    /// Computes those from what the step captures.
-    fixed: Graph,
-}
-
-impl Backward for Backwards {
-    fn cotangents(&self, pull: &Pull) -> Tangents {
-        let Self { scan, linear, marked, passed, sources, .. } = self;
-        let ([_, _, captures], [carried, _, summed]) =
-            (scan.kinds(pull.inputs), scan.kinds(marked));
-        let fixed = self.fixed.call(captures);
-        let (d_state, d_results) = pull.cotangents.split_at(scan.carries);
-
-        let last = d_state.iter().zip(pull.results).collect::<Vec<_>>();
-        let last = only(carried, &last).into_iter().map(|(dy, y)| or_zeros(dy, y));
-        let sums = only(summed, captures).into_iter().map(|capture| capture.zeros_like());
-        let (carries, sum_count) = (last.len(), sums.len());
-        let initial: Vec<_> = last.chain(sums).map(|zero| zero.widen(pull.copies)).collect();
-        let stacked = sources.iter().flatten().map(|source| match *source {
-            Stacked::Input(at) => pull.inputs[at].clone(),
-            Stacked::Result(at) => pull.results[at].clone(),
-        });
-        let d_results = only(&passed[scan.carries..], d_results);
-        let over: Vec<_> = stacked.chain(d_results.iter().flatten().cloned()).collect();
-
-        let step = |state: &[Tensor], entry: &[Tensor]| {
-            let (mut entry, mut fixed) = (entry.iter().cloned(), fixed.iter().cloned());
-            let next =
-                |source: &Option<_>| if source.is_some() { entry.next() } else { fixed.next() };
-            let residuals: Vec<_> = sources.iter().filter_map(next).collect();
-            let mut given: Tangents = state[..carries].iter().cloned().map(Some).collect();
-            given.extend(d_results.iter().map(|all| all.as_ref().and_then(|_| entry.next())));
-            let mut pulled = linear.transpose_at(&residuals, &given);
-            let terms = pulled.split_off(pulled.len() - sum_count);
-            let sums = state[carries..].iter().zip(terms).map(|(sum, term)| sum + term);
-            pulled.splice(carries..carries, sums);
-            Ok(pulled)
-        };
-        let order = Order { is_reversed: !scan.order.is_reversed, ..scan.order };
-        let mut pulled = order.scan(&initial, &over, &step).expect(CHECKED);
-        // The sums belong to the captures, which are the last inputs.
-        pulled[carries..].rotate_left(sum_count);
-        spread(marked, pulled)
     }
 }

@@ -1,0 +1,41 @@
+//! What a trace knows of the devices that it is for.
+
+use std::cell::{Cell, RefCell};
+
+use rustc_hash::FxHashMap;
+
+use crate::Mesh;
+use crate::mesh::AxisSet;
+use crate::tree::{Leaf, ParamId};
+
+pub(crate) struct Scope {
+    pub mesh: Mesh,
+    /// The axes that split the batch, along which random draws differ.
+    pub batch_axes: AxisSet,
+    /// For each parameter that is split: the axis from the end, a shard's size along it, and the
+    /// mesh axes that cut it.
+    pub cuts: FxHashMap<ParamId, Vec<(usize, usize, AxisSet)>>,
+    /// How many reductions over devices have been asked for, whether or not they did anything.
+    pub reductions: Cell<usize>,
+    /// For each loop whose step is being traced, the first mistake that a wider carry might mend.
+    pub doubts: RefCell<Vec<Option<String>>>,
+}
+
+impl Scope {
+    /// The mesh axes along which a leaf is a shard of a parameter, or of its gradient. One that has
+    /// been gathered or reduced no longer has a shard's size.
+    pub fn sharded_along(&self, leaf: &Leaf) -> AxisSet {
+        let cuts = leaf.param.and_then(|id| self.cuts.get(&id)).into_iter().flatten();
+        let size = |from_end| leaf.tensor.shape().iter().rev().nth(from_end);
+        cuts.filter(|(axis, len, _)| size(*axis) == Some(len)).map(|&(_, _, over)| over).collect()
+    }
+
+    /// Reports that a value is the same on all devices where it must differ. Inside a loop that
+    /// waits until the carries have widened.
+    pub fn doubt(&self, mistake: String) -> Result<(), String> {
+        let mut doubts = self.doubts.borrow_mut();
+        let Some(first) = doubts.last_mut() else { return Err(mistake) };
+        first.get_or_insert_with(|| format!("at {}, {mistake}", super::site()));
+        Ok(())
+    }
+}
