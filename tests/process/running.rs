@@ -149,3 +149,15 @@ fn a_replica_may_keep_the_others_waiting_for_a_minute() {
     impatient.env("XLA_FLAGS", "--xla_cpu_collective_call_terminate_timeout_seconds=5");
     assert!(!impatient.output().unwrap().status.success(), "the replicas have not had to wait");
 }
+
+/// The first of XLA's own products generates its code, from tables that have destructors.
+#[test]
+fn the_process_may_end_while_xla_sets_up_a_product() {
+    let leave = child(|| {
+        let (mut state, weight) = (Tensor::ones([32, 8]), Tensor::ones([8, 8]));
+        scan(&mut state, &Tensor::arange(100), |state, _| *state = state.matmul(&weight).tanh());
+        print!("flushed");
+        Ok(())
+    });
+    (0..20).for_each(|_| assert_eq!(leave().succeeds(), "flushed"));
+}

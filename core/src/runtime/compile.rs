@@ -48,6 +48,7 @@ impl Runtime {
             .finalize();
         EXECUTABLES.get_or_make(&key, || {
             let _span = tracing::info_span!("compile", bytes = module.text.len()).entered();
+            let _at_work = crate::system::AtWork::begin();
             let stored = disk.and_then(|disk| disk.load(&key));
             if let Some(executable) = stored.and_then(|bytes| client.deserialize(&bytes).ok()) {
                 return Ok(Arc::new(executable));

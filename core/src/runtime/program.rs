@@ -12,6 +12,7 @@ use super::{Runtime, Sharding, Shards};
 use crate::cache::lock;
 use crate::graph::{Graph, Module, Suspects, Tensors};
 use crate::shape::Type;
+use crate::system::AtWork;
 use crate::tensor::Data;
 use crate::{Cost, DType, Error, Mesh, Result, Tensor};
 
@@ -104,7 +105,12 @@ impl Program {
         let mut turn = (devices > 1).then(wait_for_turn);
         let arguments = (0..devices)
             .flat_map(|device| shards.iter().map(move |shards| &shards.buffers[device]));
+        let at_work = AtWork::begin();
         let results = self.executable.execute(arguments, &keep).map_err(run_failed)?;
+        let end = results.last().and_then(|result| result.ready().ok());
+        if let Some(end) = end.filter(|end| !end.is_ready().unwrap_or(true)) {
+            let _ = end.on_ready(move |_| drop(at_work));
+        }
         if let Some(in_flight) = turn.as_mut().filter(|_| mesh.is_on_cpu()) {
             in_flight.extend(results.last().and_then(|result| result.ready().ok()));
         }

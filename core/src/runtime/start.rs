@@ -35,6 +35,7 @@ impl State {
             return Err(Error::setup(format!("the plugin {} found no device", plugin.display())));
         };
 
+        system::skip_destructors_while_at_work();
         if settings.finds_nans {
             crate::graph::find_nans_everywhere();
         }
