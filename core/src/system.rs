@@ -43,8 +43,9 @@ impl Drop for AtWork {
     }
 }
 
-/// The plugin adds destructors as it works, and the latest runs first. Those of the exiting thread's
-/// own values come before them all, so the main thread puts the handler in front once more.
+/// The plugin adds destructors as it works, and the latest runs first. Those of the exiting
+/// thread's own values come before them all, so the main thread puts the handler in front once
+/// more.
 struct ThreadEnd;
 
 thread_local!(static AT_THREAD_END: ThreadEnd = const { ThreadEnd });

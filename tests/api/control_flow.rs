@@ -97,7 +97,7 @@ fn a_collective_needs_a_condition_that_is_the_same_on_all_devices() {
     let x = Tensor::arange(8);
     assert_panics("some would never reach the psum at tests/", || {
         let inner = |x: &Tensor| remat(x, |x| x.psum());
-        pmap(|x: Tensor| cond(&x.less(3), &x, inner, |x| x * 0)).call(&x)
+        pmap(|x: Tensor| cond(&x.less(3), &x, inner, Tensor::zeros_like)).call(&x)
     });
     assert_panics("while_loop: the condition differs between devices along [\"data\"]", || {
         pmap(|mut x: Tensor| while_loop(&mut x, |x| x.less(9), |x| *x += x.pmax())).call(&x)

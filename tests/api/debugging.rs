@@ -48,7 +48,7 @@ fn the_first_nan_is_traced_to_its_line() {
         let _harmless = (-&x).sqrt();
         let root = |x: &Tensor| {
             let root = x.sqrt();
-            (root * 0).log() * 0
+            (root * 0.0).log() * 0.0
         };
         let each = scan((), &x, |(), x| cond(&x.less(0), x, root, Tensor::clone));
         *total += each.sum().psum();

@@ -1,5 +1,7 @@
 //! The table. `references/ops.py` has the same rows in JAX, with their inputs.
 
+#![allow(clippy::reversed_empty_ranges, reason = "a negative end counts from the back")]
+
 use gradlo::nn::dense;
 use gradlo::prelude::*;
 use gradlo::{Conv, Interpolation, PadMode, Padding, Side, Triangle};

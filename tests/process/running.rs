@@ -154,8 +154,12 @@ fn a_replica_may_keep_the_others_waiting_for_a_minute() {
 #[test]
 fn the_process_may_end_while_xla_sets_up_a_product() {
     let leave = child(|| {
-        let (mut state, weight) = (Tensor::ones([32, 8]), Tensor::ones([8, 8]));
-        scan(&mut state, &Tensor::arange(100), |state, _| *state = state.matmul(&weight).tanh());
+        let (weight, inputs) = (Tensor::ones([8, 8]), Tensor::ones([100, 32, 8]));
+        grad(&weight, |weight| {
+            let mut state = Tensor::ones([32, 8]);
+            scan(&mut state, &inputs, |state, x| *state = (state.matmul(weight) + x).tanh());
+            state.sum()
+        });
         print!("flushed");
         Ok(())
     });

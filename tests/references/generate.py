@@ -1,4 +1,4 @@
-"""Write jax.json, the values that tests/api expects. Needs the packages in benches/peers/jax.txt."""
+"""Write jax.json, which tests/api expects. Needs the packages in benches/peers/jax.txt."""
 
 import json
 import math
@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 

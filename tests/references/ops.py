@@ -136,7 +136,9 @@ OPS: dict[str, Op] = {
     "hypot": Op(jnp.hypot, PAIR),
     "logaddexp": Op(jnp.logaddexp, PAIR),
     "copysign": Op(jnp.copysign, PAIR),
-    "nextafter": Op(lambda a, b: jnp.sign(jnp.nextafter(a + 3, b * 9) - (a + 3)).astype(jnp.int32), PAIR),
+    "nextafter": Op(
+        lambda a, b: jnp.sign(jnp.nextafter(a + 3, b * 9) - (a + 3)).astype(jnp.int32), PAIR
+    ),
     "floor_divide": Op(lambda a, b: a // jnp.where(b == 0, 1, b), PAIR, "fi"),
     "remainder": Op(lambda a, b: a % jnp.where(b == 0, 1, b), [(3, 5), (5,)], "fi"),
     "compare": Op(lambda a, b: joined(a == b, a != b, a < b, a <= b, a > b, a >= b), PAIR, "fib"),
@@ -145,8 +147,10 @@ OPS: dict[str, Op] = {
     "stop_gradient": Op(lambda x: x * lax.stop_gradient(x), V),
     "like": Op(lambda x: joined(x * 0, jnp.ones_like(x), jnp.full_like(x, 3)), V, "fi", "te"),
     "create": Op(
-        lambda x: x.sum()
-        * joined(jnp.eye(2), jnp.linspace(-1, 2, 5), jnp.arange(3), jnp.array([0, 1, 2.5])),
+        lambda x: (
+            x.sum()
+            * joined(jnp.eye(2), jnp.linspace(-1, 2, 5), jnp.arange(3), jnp.array([0, 1, 2.5]))
+        ),
         V,
     ),
     "reshape": Op(lambda x: x.reshape(5, -1), CUBE, "fb"),
@@ -172,7 +176,10 @@ OPS: dict[str, Op] = {
     "pad": Op(lambda x, v: jnp.pad(x, [(1, 0), (2, 1)], constant_values=v), [(3, 2), ()], "fib"),
     "pad_with": Op(
         lambda x: jnp.stack(
-            [jnp.pad(x, [(1, 0), (2, 6)], mode) for mode in ["edge", "reflect", "symmetric", "wrap"]]
+            [
+                jnp.pad(x, [(1, 0), (2, 6)], mode)
+                for mode in ["edge", "reflect", "symmetric", "wrap"]
+            ]
         ),
         [(1, 3)],
     ),
@@ -186,20 +193,32 @@ OPS: dict[str, Op] = {
     ),
     "set": Op(lambda x, v: x.at[:, 3::-2].set(v).at[..., -1].set(1), [(3, 5), (2,)], "fi"),
     "set_window": Op(
-        lambda x, i, v: x.at[::-1, i[0], 1:3].set(v).at[0].max(0), [(2, 3, 4), [-1, 0], (2, 2)], "fi", "tn"
+        lambda x, i, v: x.at[::-1, i[0], 1:3].set(v).at[0].max(0),
+        [(2, 3, 4), [-1, 0], (2, 2)],
+        "fi",
+        "tn",
     ),
     "set_by_tensors": Op(lambda x, i, v: x.at[1:, i].set(v), [(3, 5), ROWS, (2, 3)], "fib", "tn"),
-    "add_at": Op(lambda x, i, v: x.at[:, i].add(v).at[:, 1].add(1), [(2, 5), ROWS, (3,)], "fi", "tn"),
+    "add_at": Op(
+        lambda x, i, v: x.at[:, i].add(v).at[:, 1].add(1), [(2, 5), ROWS, (3,)], "fi", "tn"
+    ),
     "max_at": Op(lambda x, i, v: x.at[i].max(v), [(5,), ROWS, (2, 3)], "fi", "tn"),
     "min_at": Op(lambda x, i, v: x.at[i].min(v).at[:2].min(0), [(5,), ROWS, (2, 3)], "fi", "n"),
     "take": Op(lambda x, i: jnp.take(x, i, axis=1), [(3, 5, 2), ROWS], "fib"),
     "take_along_axis": Op(lambda x, i: jnp.take_along_axis(x, i, 0), [(5, 1), ROWS], "fib"),
     "put_along_axis": Op(
-        lambda x, i, v: jnp.put_along_axis(x, i, v, 1, inplace=False), [(2, 5), ROWS, (3,)], "fi", "tn"
+        lambda x, i, v: jnp.put_along_axis(x, i, v, 1, inplace=False),
+        [(2, 5), ROWS, (3,)],
+        "fi",
+        "tn",
     ),
-    "dynamic_slice": Op(lambda x, i: lax.dynamic_slice_in_dim(x, i[0], 2, 1), [(3, 5), [-3, 1]], "fib"),
+    "dynamic_slice": Op(
+        lambda x, i: lax.dynamic_slice_in_dim(x, i[0], 2, 1), [(3, 5), [-3, 1]], "fib"
+    ),
     "dynamic_update_slice": Op(
-        lambda x, i, v: lax.dynamic_update_slice_in_dim(x, v, i[0], 1), [(3, 5), [3, 0], (3, 2)], "fib"
+        lambda x, i, v: lax.dynamic_update_slice_in_dim(x, v, i[0], 1),
+        [(3, 5), [3, 0], (3, 2)],
+        "fib",
     ),
     "one_hot": Op(lambda x, i: jax.nn.one_hot(i, 4) * x, [(4,), [[3, 0], [1, 1]]]),
     **{
@@ -255,12 +274,17 @@ OPS: dict[str, Op] = {
     "matmul": Op(jnp.matmul, [(5, 3), (3, 2)], "fi"),
     "matmul_batched": Op(jnp.matmul, [(2, 1, 2, 3), (2, 3, 2)], "fi"),
     "matmul_vectors": Op(lambda a, b, c: a @ b @ c, [(3,), (2, 3, 4), (4,)]),
-    "tensordot": Op(lambda a, b: jnp.tensordot(a, b, ([2, 1], [0, 2])), [(2, 3, 4), (4, 1, 3)], "fi"),
+    "tensordot": Op(
+        lambda a, b: jnp.tensordot(a, b, ([2, 1], [0, 2])), [(2, 3, 4), (4, 1, 3)], "fi"
+    ),
     "einsum": Op(
         lambda a, b: jnp.einsum("bqhd,bkhd->bhqk", a, b), [(2, 3, 2, 2), (1, 4, 2, 2)], "fi"
     ),
     "einsum_chain": Op(
-        lambda a, b, c: jnp.einsum("ij,...jk,kl->l...", a, b, c), [(2, 3), (2, 3, 4), (4, 2)], "f", "te"
+        lambda a, b, c: jnp.einsum("ij,...jk,kl->l...", a, b, c),
+        [(2, 3), (2, 3, 4), (4, 2)],
+        "f",
+        "te",
     ),
     "einsum_diagonal": Op(lambda a, b: jnp.einsum("jij,Z", a, b), [(3, 2, 3), (4,)], "f", "te"),
     "cholesky": Op(lambda x: jnp.linalg.cholesky(positive_definite(x)), [(2, 3, 3)], "f", "te"),
@@ -275,7 +299,9 @@ OPS: dict[str, Op] = {
     ),
     "conv_1d": Op(lambda x, k: conv(x, k, (2,), "SAME"), [(3, 6, 2), (4, 2, 1)]),
     "conv_2d": Op(
-        lambda x, k: conv(x, k, (2, 1), [(1, 0), (0, 3)], rhs_dilation=(1, 2), feature_group_count=2),
+        lambda x, k: conv(
+            x, k, (2, 1), [(1, 0), (0, 3)], rhs_dilation=(1, 2), feature_group_count=2
+        ),
         [(1, 4, 2, 4), (2, 2, 2, 6)],
         "f",
         "t",
@@ -296,7 +322,9 @@ OPS: dict[str, Op] = {
     "resize_cubic": Op(lambda x: jax.image.resize(x, (4, 5), "cubic"), [(3, 11)], "f", "t"),
     "dense": Op(lambda x, w, b: jax.nn.relu(x @ w + b), [(2, 3, 4), (4, 2), (2,)]),
     "dense_vector": Op(lambda x, w, b: jnp.tanh(x @ w + b), [(4,), (4, 3), (3,)]),
-    "cross_entropy": Op(lambda x, i: cross_entropy(4 * x, i), [(2, 2, 4), [[0, 3], [2, 2]]], "f", "t"),
+    "cross_entropy": Op(
+        lambda x, i: cross_entropy(4 * x, i), [(2, 2, 4), [[0, 3], [2, 2]]], "f", "t"
+    ),
 }
 
 

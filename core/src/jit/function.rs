@@ -171,8 +171,8 @@ impl<'f> Function<'f> {
         *last = Some((outline, finds_nans));
         if let Some(reason) = reason.as_ref().filter(|_| *count == WARN_AT) {
             eprintln!(
-                "gradlo: the {} at {} has been traced {WARN_AT} times, last because {reason}. Keep \
-                 shapes fixed, and pass what changes as a tensor argument",
+                "gradlo: the {} at {} has been traced {WARN_AT} times, last because {reason}. \
+                 Keep shapes fixed, and pass what changes as a tensor argument",
                 self.name(),
                 self.site,
             );

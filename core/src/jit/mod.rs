@@ -50,8 +50,8 @@ pub fn jit<'f, A, R>(function: impl Traceable<A, R> + 'f) -> Compiled<'f, A, R> 
 /// ```
 pub type Jit<'f, F> = Compiled<'f, <F as Signature>::Arguments, <F as Signature>::Result>;
 
-/// What [`jit`], `replicate`, `pmap` and `shard_map` return. Name its type with [`Jit`]. It may be shared
-/// between threads, and lives as long as what its function borrows.
+/// What [`jit`], `replicate`, `pmap` and `shard_map` return. Name its type with [`Jit`]. It may be
+/// shared between threads, and lives as long as what its function borrows.
 ///
 /// Three of its methods take the function's arguments. For an argument by value they take
 /// anything that converts into it, such as a number or a reference for a tensor.

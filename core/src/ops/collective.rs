@@ -13,10 +13,10 @@ use crate::{DType, Tensor, Tree};
 
 /// Reductions across devices, for a tensor or for each tensor of a tree.
 ///
-/// Outside `replicate`, `pmap` and `shard_map` there is one device, so they leave the values as they
-/// are, and one step function serves everywhere. A sum has the dtype of [`Tensor::sum`]. Unless the
-/// axis is named, they keep apart the shards of a `Param` that `shard_map` splits, or of its
-/// gradient.
+/// Outside `replicate`, `pmap` and `shard_map` there is one device, so they leave the values as
+/// they are, and one step function serves everywhere. A sum has the dtype of [`Tensor::sum`].
+/// Unless the axis is named, they keep apart the shards of a `Param` that `shard_map` splits, or of
+/// its gradient.
 ///
 /// ```
 /// # use gradlo::prelude::*;
@@ -173,8 +173,8 @@ pub(super) fn check_summable(x: &Tensor, path: &str, asked: AxisSet) -> Result<A
     );
     if constant.is_empty() {
         scope.doubt(format!(
-            "{} is already the same on all devices along {names:?}, so the sum would only multiply \
-             it by {}. Remove the psum, or use pmean, which leaves such values alone",
+            "{} is already the same on all devices along {names:?}, so the sum would only \
+             multiply it by {}. Remove the psum, or use pmean, which leaves such values alone",
             tree::describe(path, x),
             scope.mesh.count(asked),
         ))?;

@@ -135,8 +135,8 @@ impl Convolution {
         let channels = if computes == OUTPUT { inputs } else { outputs };
         ensure!(
             given.shape[axes + 1] == channels,
-            "the kernel {kernel} in {groups} group(s) takes {channels} channels, but the last axis \
-             of {given} differs. Channels come last"
+            "the kernel {kernel} in {groups} group(s) takes {channels} channels, but the last \
+             axis of {given} differs. Channels come last"
         );
         let stride = per_axis("stride", &options.stride, 1, axes)?;
         let dilation = per_axis("dilation", &options.dilation, 1, axes)?;

@@ -125,7 +125,8 @@ impl Primitive for Exchange {
                     let is_new = pairs[..at].iter().all(|pair| pair.0 != from && pair.1 != to);
                     ensure!(
                         is_new && from.max(to) < devices,
-                        "({from}, {to}) names a position twice, or one beyond the {devices} devices"
+                        "({from}, {to}) names a position twice, or one beyond the {devices} \
+                         devices"
                     );
                 }
                 Ok(ty.clone())

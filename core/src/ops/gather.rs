@@ -150,8 +150,9 @@ impl Primitive for Gather {
         let window = [&vec![1; *batch], &sizes[..], &operand.shape[batch + sizes.len()..]].concat();
         let attributes = format_args!(
             "dimension_numbers = #stablehlo.gather<offset_dims = {window_axes:?}, \
-             operand_batching_dims = {batch_axes:?}, start_indices_batching_dims = {batch_axes:?}, \
-             start_index_map = {indexed:?}, index_vector_dim = {}>, slice_sizes = {}",
+             operand_batching_dims = {batch_axes:?}, start_indices_batching_dims = \
+             {batch_axes:?}, start_index_map = {indexed:?}, index_vector_dim = {}>, slice_sizes = \
+             {}",
             positions.rank() - 1,
             array(&window),
         );
@@ -237,8 +238,8 @@ impl Primitive for Scatter {
         let [window_axes, batch_axes, indexed] = self.windows.axes(&inputs[1].ty, &inputs[2].ty);
         let attributes = format_args!(
             "scatter_dimension_numbers = #stablehlo.scatter<update_window_dims = {window_axes:?}, \
-             input_batching_dims = {batch_axes:?}, scatter_indices_batching_dims = {batch_axes:?}, \
-             scatter_dims_to_operand_dims = {indexed:?}, index_vector_dim = {}>",
+             input_batching_dims = {batch_axes:?}, scatter_indices_batching_dims = \
+             {batch_axes:?}, scatter_dims_to_operand_dims = {indexed:?}, index_vector_dim = {}>",
             inputs[1].ty.rank() - 1,
         );
         let emit = |code: &mut Lowering, inputs: &[&Ssa], result: &Type| {

@@ -91,8 +91,8 @@ fn check_no_collective(graph: &Graph, varying: AxisSet) -> Result<(), String> {
         let axes = crate::ops::communicates_along(&*node.op) & varying;
         ensure!(
             axes.is_empty(),
-            "the condition differs between devices along {:?}, so some would never reach the {} at \
-             {}. Move it outside, or make the condition the same on all, as with pmax",
+            "the condition differs between devices along {:?}, so some would never reach the {} \
+             at {}. Move it outside, or make the condition the same on all, as with pmax",
             graph::scope().iter().flat_map(|scope| scope.mesh.names(axes)).collect::<Vec<_>>(),
             node.op.name(),
             node.site
