@@ -3,7 +3,11 @@
 
 #![allow(unsafe_code)]
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::cache::lock;
 
 /// Has glibc reuse freed buffers of up to 32 MiB. Left alone it hands them back to the system, and
 /// faulting them in again can take several times as long as an operation on them.
@@ -43,21 +47,39 @@ impl Drop for AtWork {
     }
 }
 
-/// The plugin adds destructors as it works, and the latest runs first. Those of the exiting
-/// thread's own values come before them all, so the main thread puts the handler in front once
-/// more.
+/// The plugin adds destructors as it works, and the latest runs first. Those of the exiting thread's
+/// own values come before them all, so a thread that ends puts the handler in front once more.
 struct ThreadEnd;
 
 thread_local!(static AT_THREAD_END: ThreadEnd = const { ThreadEnd });
 
+/// Most threads end without ending the process, and each leaves its handler's few bytes behind.
+const MAX_HANDLERS: usize = 1 << 14;
+
+/// The plugin adds its destructors as a new program starts, and is given this long for it.
+const SET_UP: Duration = Duration::from_millis(200);
+static NEWEST_PROGRAM: Mutex<Option<Instant>> = Mutex::new(None);
+
+pub(crate) fn note_new_program() {
+    *lock(&NEWEST_PROGRAM) = Some(Instant::now());
+}
+
 impl Drop for ThreadEnd {
     fn drop(&mut self) {
-        #[cfg(target_os = "linux")]
-        // SAFETY: the calls take nothing and cannot fail.
-        if unsafe { libc::gettid() == libc::getpid() } {
+        static HANDLERS: AtomicUsize = AtomicUsize::new(0);
+        // A destructor that is added in the instant after the handler would still run first.
+        let newest = *lock(&NEWEST_PROGRAM);
+        while is_at_work() && newest.is_some_and(|made| made.elapsed() < SET_UP) {
+            std::thread::sleep(SET_UP / 200);
+        }
+        if is_at_work() && HANDLERS.fetch_add(1, Ordering::Relaxed) < MAX_HANDLERS {
             skip_destructors_while_at_work();
         }
     }
+}
+
+fn is_at_work() -> bool {
+    AT_WORK.load(Ordering::Acquire) > 0
 }
 
 /// Has a process that exits while the plugin is at work end at once, with its status. The plugin's
@@ -72,7 +94,7 @@ pub(crate) fn skip_destructors_while_at_work() {
             fn on_exit(handler: extern "C" fn(c_int, *mut c_void), state: *mut c_void) -> c_int;
         }
         extern "C" fn end(status: c_int, _: *mut c_void) {
-            if AT_WORK.load(Ordering::Acquire) > 0 {
+            if is_at_work() {
                 // SAFETY: a null stream stands for all of C's; Rust has flushed its own.
                 unsafe {
                     libc::fflush(std::ptr::null_mut());

@@ -12,7 +12,7 @@ use super::{Runtime, Sharding, Shards};
 use crate::cache::lock;
 use crate::graph::{Graph, Module, Suspects, Tensors};
 use crate::shape::Type;
-use crate::system::AtWork;
+use crate::system::{self, AtWork};
 use crate::tensor::Data;
 use crate::{Cost, DType, Error, Mesh, Result, Tensor};
 
@@ -52,6 +52,7 @@ fn wait_for_turn() -> MutexGuard<'static, VecDeque<Event>> {
 impl Program {
     pub fn new(module: &Module, mut interface: Interface) -> Result<Self> {
         let executable = Runtime::get()?.compile(module, &interface.mesh)?;
+        system::note_new_program();
         let (mesh, flops, suspects) = (&interface.mesh, module.flops, module.suspects.clone());
         let verdicts = |_| (Sharding::rows(mesh), Type::new(DType::I32, &[mesh.size()]));
         interface.outputs.extend(suspects.as_ref().map(verdicts));
