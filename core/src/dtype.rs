@@ -127,6 +127,11 @@ impl DType {
         matches!(self, Self::U8 | Self::U16 | Self::U32 | Self::U64)
     }
 
+    /// A float dtype as it is, and any other as f32.
+    pub(crate) const fn as_float(self) -> Self {
+        if self.is_float() { self } else { Self::F32 }
+    }
+
     /// The dtype that long sums and products of this one are kept in.
     pub(crate) const fn accumulator(self) -> Self {
         if matches!(self, Self::F16 | Self::Bf16) { Self::F32 } else { self }

@@ -6,7 +6,7 @@ use crate::dtype::Scalar;
 use crate::error::ensure;
 use crate::graph::Mapped;
 use crate::ops::{self, Fixed};
-use crate::shape::{self, Type};
+use crate::shape::Type;
 use crate::transform::transform;
 use crate::tree::{Walk, WalkMut};
 use crate::{DType, Operand, Tensor, Tree};
@@ -56,7 +56,11 @@ impl Rng {
     /// An independent generator.
     #[track_caller]
     pub fn split(&mut self) -> Self {
-        transform("split", || Ok(Self { key: self.advance()?, shared: self.shared }))
+        transform("split", || {
+            let [next, key] = derived(self.key()?);
+            self.key = next;
+            Ok(Self { key, shared: self.shared })
+        })
     }
 
     /// An independent generator whose draws are the same on all devices.
@@ -125,8 +129,7 @@ impl Rng {
             let probability = probability.to_tensor(DType::F32)?;
             let ty = probability.ty();
             ty.check_float()?;
-            let fits = shape::broadcast(&ty.shape, shape).is_some_and(|both| both[..] == *shape);
-            ensure!(fits, "cannot broadcast the probability {ty} to {shape:?}");
+            ensure!(ty.broadcasts_to(shape), "cannot broadcast the probability {ty} to {shape:?}");
             let wrong = probability
                 .host_floats()
                 .and_then(|mut all| all.find(|p| !(0.0..=1.0).contains(p)));
@@ -193,13 +196,6 @@ impl Rng {
             }
             sampler(&key).inspect(|_| self.key = next)
         })
-    }
-
-    /// Moves on to the next key, and returns one to draw from.
-    fn advance(&mut self) -> Result<Tensor, String> {
-        let [next, drawn] = derived(self.key()?);
-        self.key = next;
-        Ok(drawn)
     }
 
     fn key(&self) -> Result<&Tensor, String> {

@@ -90,6 +90,11 @@ impl Type {
         Ok(())
     }
 
+    /// Whether it can be repeated to fill `shape`.
+    pub fn broadcasts_to(&self, shape: &[usize]) -> bool {
+        broadcast(&self.shape, shape).is_some_and(|both| both[..] == *shape)
+    }
+
     /// The same with another size along `axis`.
     pub fn resized(&self, axis: usize, size: usize) -> Self {
         let mut resized = self.clone();

@@ -22,6 +22,12 @@ impl Mapped {
         Self { tensor, is_mapped: false }
     }
 
+    /// Pairs each tensor with whether it is mapped.
+    pub fn all(tensors: impl IntoIterator<Item = Tensor>, marked: &[bool]) -> Vec<Self> {
+        let pairs = tensors.into_iter().zip(marked);
+        pairs.map(|(tensor, &is_mapped)| Self { tensor, is_mapped }).collect()
+    }
+
     /// The tensor with an entry for each of `size` examples.
     pub fn for_each(&self, size: usize) -> Tensor {
         match self.is_mapped {

@@ -57,12 +57,12 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn moved(&self, from: usize, to: usize) -> Self {
-        let mut order: Dims = (0..self.ndim()).filter(|&axis| axis != from).collect();
-        if from != to {
-            order.insert(to, from);
-            return self.permuted(&order);
+        if from == to {
+            return self.clone();
         }
-        self.clone()
+        let mut order = self.ty().other_axes(&[from]);
+        order.insert(to, from);
+        self.permuted(&order)
     }
 
     #[track_caller]

@@ -21,7 +21,7 @@ impl Tensor {
     /// Floats as they are, and anything else as f32.
     #[track_caller]
     pub(super) fn to_float(&self) -> Self {
-        self.cast(if self.dtype().is_float() { self.dtype() } else { DType::F32 })
+        self.cast(self.dtype().as_float())
     }
 
     /// f16 and bf16 as f32, and anything else as it is.

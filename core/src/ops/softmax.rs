@@ -9,7 +9,7 @@ use crate::{Axes, KeepDims, Tensor};
 reductions! {
     /// log Σ eˣ over all elements, or −∞ if there are none. Booleans and integers give f32.
     logsumexp, logsumexp_along: |x, axes| {
-        let (wide, dtype) = (x.to_float().widened_float(), x.to_float().dtype());
+        let (wide, dtype) = (x.to_float().widened_float(), x.dtype().as_float());
         let offset = offset(&wide, axes);
         let total = (wide - &offset).exp().reduce(Reduction::Sum, axes);
         (total.log() + offset.reshaped(total.shape())).cast(dtype)

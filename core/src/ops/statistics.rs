@@ -37,7 +37,7 @@ fn wide(x: &Tensor) -> Tensor {
 
 #[track_caller]
 fn like(x: &Tensor, result: &Tensor) -> Tensor {
-    result.cast(if x.dtype().is_float() { x.dtype() } else { DType::F32 })
+    result.cast(x.dtype().as_float())
 }
 
 /// The sum, divided by the count less `fewer`.

@@ -212,7 +212,7 @@ pub(super) fn check_indices(
 
 /// Checks that values can be written to places of `shape`.
 pub(super) fn check_values(values: &Type, shape: &[usize]) -> Result<(), String> {
-    let fits = shape::broadcast(&values.shape, shape).is_some_and(|both| both[..] == *shape);
+    let fits = values.broadcasts_to(shape);
     ensure!(fits, "cannot broadcast the values {values} to the {shape:?} places that they go to");
     Ok(())
 }

@@ -169,8 +169,7 @@ impl Nested for Cond {
                 choose_marked(&condition.tensor, map, |tensor, is_mapped, form| {
                     Some(Mapped { tensor, is_mapped }.in_form(form, size))
                 });
-            let pairs = results.into_iter().zip(mapped);
-            return pairs.map(|(tensor, is_mapped)| Mapped { tensor, is_mapped }).collect();
+            return Mapped::all(results, &mapped);
         }
         let [first, second] = [0, 1].map(|at| {
             let taken = if at == 0 { condition.tensor.clone() } else { !&condition.tensor };

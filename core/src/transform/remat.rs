@@ -91,8 +91,7 @@ impl Nested for Remat {
             mapped = results.iter().map(|result| result.is_mapped).collect();
             Ok(results.into_iter().map(|result| result.tensor).collect())
         });
-        let pairs = results.expect(CHECKED).into_iter().zip(mapped);
-        pairs.map(|(tensor, is_mapped)| Mapped { tensor, is_mapped }).collect()
+        Mapped::all(results.expect(CHECKED), &mapped)
     }
 }
 

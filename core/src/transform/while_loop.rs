@@ -163,10 +163,7 @@ impl Nested for While {
         let ends_apart = self.test.maps(&self.for_test(&mapped, &given), size)[0];
         mapped.iter_mut().for_each(|is_mapped| *is_mapped |= ends_apart);
 
-        let tagged = |state: &[Tensor]| -> Vec<_> {
-            let pairs = state.iter().cloned().zip(&mapped);
-            pairs.map(|(tensor, &is_mapped)| Mapped { tensor, is_mapped }).collect()
-        };
+        let tagged = |state: &[Tensor]| Mapped::all(state.to_vec(), &mapped);
         let in_form = |state: &[Mapped]| -> Vec<_> {
             state.iter().zip(&mapped).map(|(x, &form)| x.in_form(form, size)).collect()
         };

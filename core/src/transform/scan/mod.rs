@@ -259,9 +259,8 @@ impl Nested for Scan {
         };
         let steps_first = |x: &Mapped| x.tensor.moved(usize::from(x.is_mapped), 0);
         let step = |state: &[Tensor], entry: &[Tensor]| {
-            let own = state.iter().chain(entry).cloned().zip(&marked);
-            let own = own.map(|(tensor, &is_mapped)| Mapped { tensor, is_mapped });
-            let inputs: Vec<_> = own.chain(captures.iter().cloned()).collect();
+            let mut inputs = Mapped::all([state, entry].concat(), &marked);
+            inputs.extend_from_slice(captures);
             Ok(in_form(&self.step.call_mapped(&inputs, size)))
         };
         let over: Vec<_> = over.iter().map(steps_first).collect();
