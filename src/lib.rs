@@ -31,28 +31,32 @@
 //! ```
 
 pub use gradlo_core::{
-    At, Axes, Borrowed, ByPath, Collectives, Compiled, Conv, Cost, DType, Device, Element,
+    At, Axes, Borrowed, ByPath, Collectives, Compiled, ConvOptions, Cost, DType, Device, Element,
     Ellipsis, Error, ErrorKind, Indices, Interpolation, Jit, KeepDims, Loss, MapAxes, Mesh,
-    NewAxis, Operand, Options, PadMode, Padding, Param, Pullback, Result, Rng, Runtime, Side,
-    Sizes, Step, Tensor, Tree, Triangle, Values, axis_index, bf16, cond, custom_jvp, custom_vjp,
-    device_count, devices, einsum, eval_shape, f16, find_nans, grad, hessian, init, jacfwd, jacrev,
-    jit, jvp, local_device_count, local_devices, process_count, process_index, remat, scan,
-    scan_reverse, signature, test_devices, tree, value_and_grad, vjp, vmap, vmap_along, while_loop,
+    NewAxis, Operand, Options, PadMode, Padding, Param, Pullback, Result, Rng, Runtime, Select,
+    Side, Sizes, Step, Tensor, Tree, Triangle, Values, Weights, axis_index, bf16, cond, custom_jvp,
+    custom_vjp, device_count, devices, einsum, eval_shape, f16, find_nans, grad, hessian, init,
+    jacfwd, jacrev, jit, jvp, local_device_count, local_devices, process_count, process_index,
+    remat, scan, scan_reverse, signature, test_devices, tree, value_and_grad, vjp, vmap,
+    vmap_along, while_loop,
 };
 pub use gradlo_distributed::{Spec, pmap, replicate, shard_map};
 #[doc(inline)]
-pub use {gradlo_datasets as datasets, gradlo_nn as nn, gradlo_optim as optim};
+pub use {
+    gradlo_datasets as datasets, gradlo_models as models, gradlo_nn as nn, gradlo_optim as optim,
+    gradlo_train as train,
+};
 
 /// What most programs need: `use gradlo::prelude::*;`.
 pub mod prelude {
     pub use crate::datasets::{Batch, Dataset, Loader, Mnist};
-    pub use crate::nn::{Linear, cross_entropy};
-    pub use crate::optim::{Optimizer, sgd};
+    pub use crate::nn::{Activations, Linear, Mode, Recurrent, cross_entropy};
+    pub use crate::optim::{Optimizer, Schedule, adam, adamw, sgd};
     pub use crate::{
-        Collectives, DType, Ellipsis, Jit, KeepDims, Mesh, NewAxis, Options, Param, Rng, Spec,
-        Step, Tensor, Tree, axis_index, cond, custom_jvp, custom_vjp, einsum, eval_shape, grad,
-        hessian, jacfwd, jacrev, jit, jvp, pmap, remat, replicate, scan, scan_reverse, shard_map,
-        value_and_grad, vjp, vmap, vmap_along, while_loop,
+        Collectives, DType, Ellipsis, Jit, KeepDims, Mesh, NewAxis, Options, Param, Rng, Select,
+        Spec, Step, Tensor, Tree, Weights, axis_index, cond, custom_jvp, custom_vjp, einsum,
+        eval_shape, grad, hessian, jacfwd, jacrev, jit, jvp, pmap, remat, replicate, scan,
+        scan_reverse, shard_map, value_and_grad, vjp, vmap, vmap_along, while_loop,
     };
 }
 

@@ -14,12 +14,17 @@ use crate::report::{Report, median};
 use crate::workloads::{Sizes, Workload};
 
 /// The workload, batch and devices of each standard row.
-const ROWS: [(Workload, usize, usize); 6] = [
+const ROWS: [(Workload, usize, usize); 11] = [
     (Workload::Mlp, 20_000, 8),
     (Workload::Mlp, 0, 8),
+    (Workload::Cnn, 0, 8),
+    (Workload::Gpt, 0, 8),
     (Workload::Psum, 0, 8),
     (Workload::Mlp, 20_000, 1),
     (Workload::Mlp, 0, 1),
+    (Workload::Cnn, 0, 1),
+    (Workload::Resnet18, 0, 1),
+    (Workload::Gpt, 0, 1),
     (Workload::Eager, 0, 1),
 ];
 
@@ -90,7 +95,11 @@ impl Comparison {
         for &peer in &self.peers {
             let variants: &[&[&str]] = match (peer, workload, sizes.devices) {
                 (Peer::Jax, ..) | (Peer::Torch, Workload::Eager, 1) => &[&[]],
-                (Peer::Torch, Workload::Mlp, 1) => &[&[], &["--compile"]],
+                (
+                    Peer::Torch,
+                    Workload::Mlp | Workload::Cnn | Workload::Resnet18 | Workload::Gpt,
+                    1,
+                ) => &[&[], &["--compile"]],
                 (Peer::Torch, ..) => continue,
             };
             if !self.installed {

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use gradlo::prelude::*;
 
+use crate::networks::{Stack, State, train_step};
 use crate::report::median;
-use crate::workloads::{State, train_step};
 
 const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/mnist/data");
 
@@ -28,7 +28,8 @@ impl Loading {
         let mesh = Mesh::all(&gradlo::init(Options::default().host_device_count(self.devices))?);
         let loader = Loader::new(Mnist::train(DATA)?, self.batch).shuffle(0).on(&mesh);
         let ready = loader.epoch(0).collect::<gradlo::Result<Vec<_>>>()?;
-        let (step, mut state) = (replicate(&mesh, train_step), State::new(&mut Rng::new(0), 512));
+        let (step, mut state) =
+            (replicate(&mesh, train_step::<Stack>), State::new(Stack::mlp(&mut Rng::new(0), 512)));
         let mut timed_ms = |batches: &mut dyn Iterator<Item = gradlo::Result<Batch>>,
                             start: Instant| {
             for batch in batches {

@@ -2,6 +2,7 @@
 
 mod compare;
 mod loading;
+mod networks;
 mod operations;
 mod peers;
 mod report;

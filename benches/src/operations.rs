@@ -2,7 +2,7 @@
 //! `peers/jax_operations.py` defines the same ones.
 
 use gradlo::prelude::*;
-use gradlo::{Conv, Interpolation, Padding};
+use gradlo::{ConvOptions, Interpolation, Padding};
 
 use crate::workloads::Step;
 
@@ -27,7 +27,7 @@ pub const ROWS: &[Row] = &[
     }),
     ("einsum", &[64, 4, 32], &[], |x, _| einsum("bqhd,bkhd->bhqk", [x, x])),
     ("conv", &[16, 16, 16], &[3, 3, 16, 32], |x, w| {
-        grad(w, |w| x.conv(w, &Conv::default().padding(Padding::Same)).square().sum())
+        grad(w, |w| x.conv(w, &ConvOptions::default().padding(Padding::Same)).square().sum())
     }),
     ("window_max", &[32, 32, 16], &[], |x, _| {
         grad(x, |x| x.window_max([1, 2, 2, 1], [1, 2, 2, 1], Padding::Valid).square().sum())

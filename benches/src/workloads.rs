@@ -4,12 +4,20 @@ use std::num::NonZeroUsize;
 
 use gradlo::prelude::*;
 
+use crate::networks::{Gpt, Network, Stack, State, resnet18, train_step};
+
 const EAGER_CHAIN: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Workload {
     /// A training step of a 784, width, width/2, 10 perceptron, by SGD with momentum
     Mlp,
+    /// The same for two convolutions with pooling and two dense layers, on 28 by 28 pixels
+    Cnn,
+    /// The same for ResNet-18 on 32 by 32 pixels
+    Resnet18,
+    /// A training step of a decoder with 4 blocks, by AdamW
+    Gpt,
     /// 1,000 dependent additions outside jit
     Eager,
     /// One all-reduce
@@ -20,11 +28,11 @@ pub enum Workload {
 
 #[derive(Clone, clap::Args)]
 pub struct Sizes {
-    /// The batch on all devices together (128), or the elements of eager (16) and of each device
-    /// in psum (8)
+    /// The batch on all devices together (128; 32 for resnet18, 8 for gpt), or the elements of
+    /// eager (16) and of each device in psum (8)
     #[arg(long)]
     pub batch: Option<NonZeroUsize>,
-    /// The width of the model (512)
+    /// The width of the model (512 for mlp, 32 for cnn, 64 for resnet18, 256 for gpt)
     #[arg(long)]
     pub width: Option<NonZeroUsize>,
     /// The length of a sequence, for workloads that have one (256)
@@ -55,9 +63,28 @@ impl Workload {
         anyhow::ensure!(found == sizes.platform, "the plugin is for {found}: set GRADLO_PLUGIN");
         let mesh = Mesh::new(&runtime.devices(), &[(Mesh::DATA, sizes.devices)])?;
         let batch = |default| sizes.batch.map_or(default, usize::from);
+        let width = |default| sizes.width.map_or(default, usize::from);
         let rng = &mut Rng::new(0);
         Ok(match self {
-            Self::Mlp => mlp(&mesh, rng, batch(128), sizes.width.map_or(512, usize::from)),
+            Self::Mlp => {
+                training(&mesh, Stack::mlp(rng, width(512)), &images(rng, &[batch(128), 784]))
+            }
+            Self::Cnn => {
+                training(&mesh, Stack::cnn(rng, width(32)), &images(rng, &[batch(128), 28, 28, 1]))
+            }
+            Self::Resnet18 => {
+                training(&mesh, resnet18(rng, width(64)), &images(rng, &[batch(32), 32, 32, 3]))
+            }
+            Self::Gpt => {
+                anyhow::ensure!(
+                    width(256).is_multiple_of(Gpt::HEAD_SIZE),
+                    "the width must be a multiple of 64"
+                );
+                let seq = sizes.seq.map_or(256, usize::from);
+                let [images, labels] =
+                    [(); 2].map(|()| rng.integers([batch(8), seq], 0..Gpt::VOCABULARY as i32));
+                training(&mesh, Gpt::new(rng, width(256), seq), &Batch { images, labels })
+            }
             Self::Op => {
                 Ok(crate::operations::prepare(sizes.op.as_deref().unwrap_or(""), batch(128))?)
             }
@@ -67,35 +94,15 @@ impl Workload {
     }
 }
 
-#[derive(Tree)]
-pub struct State {
-    layers: [Linear; 3],
-    optimizer: Optimizer<[Linear; 3]>,
+/// Uniform images of `shape`, and their classes.
+fn images(rng: &mut Rng, shape: &[usize]) -> Batch {
+    Batch { labels: rng.integers([shape[0]], 0..10), images: rng.uniform(shape) }
 }
 
-impl State {
-    pub fn new(rng: &mut Rng, width: usize) -> Self {
-        let layers = [(784, width), (width, width / 2), (width / 2, 10)]
-            .map(|(m, n)| Linear::new(rng, m, n));
-        Self { optimizer: Optimizer::new(&layers, sgd(1e-4).momentum(0.9)), layers }
-    }
-}
-
-pub fn train_step(state: &mut State, batch: Batch) -> Tensor {
-    let (loss, grads) = value_and_grad(&state.layers, |[first, second, last]| {
-        let x = first.forward(&batch.images.reshape([-1, 784])).relu();
-        cross_entropy(&last.forward(&second.forward(&x).relu()), &batch.labels).mean()
-    });
-    state.optimizer.update(&mut state.layers, grads.pmean());
-    loss.pmean()
-}
-
-fn mlp(mesh: &Mesh, rng: &mut Rng, batch: usize, width: usize) -> gradlo::Result<Step> {
-    let mut state = State::new(rng, width);
-    let labels = (rng.uniform([batch]) * 10).cast(DType::I32);
-    let batch = mesh.shard(&Batch { images: rng.uniform([batch, 784]), labels })?;
+fn training<M: Network>(mesh: &Mesh, model: M, batch: &Batch) -> gradlo::Result<Step> {
+    let (mut state, batch) = (State::new(model), mesh.shard(batch)?);
     batch.wait()?;
-    let step = replicate(mesh, train_step);
+    let step = replicate(mesh, train_step::<M>);
     Ok(Box::new(move || step.call(&mut state, batch.clone())?.wait().and_then(|()| state.wait())))
 }
 

@@ -1,12 +1,14 @@
 //! The core of gradlo: tensors, the graph, transformations, StableHLO, devices and trees.
 //!
-//! Programs use it through the `gradlo` crate. The other gradlo crates build on [`layout`] and
-//! [`functional`].
+//! Programs use it through the `gradlo` crate. The other gradlo crates build on [`layout`],
+//! [`functional`] and [`bytes`].
 
 mod autodiff;
+pub mod bytes;
 mod cache;
 mod dtype;
 mod error;
+pub mod functional;
 mod graph;
 mod jit;
 mod mesh;
@@ -18,6 +20,7 @@ mod system;
 mod tensor;
 mod transform;
 pub mod tree;
+mod weights;
 
 pub use autodiff::{Loss, Pullback, grad, hessian, jacfwd, jacrev, jvp, value_and_grad, vjp};
 pub use dtype::{DType, Element};
@@ -28,8 +31,8 @@ pub use half::{bf16, f16};
 pub use jit::{Compiled, Cost, Jit, jit, layout, signature};
 pub use mesh::Mesh;
 pub use ops::{
-    At, Collectives, Conv, Ellipsis, Indices, Interpolation, NewAxis, Operand, PadMode, Padding,
-    Side, Sizes, Step, Triangle, axis_index, einsum,
+    At, Collectives, ConvOptions, Ellipsis, Indices, Interpolation, NewAxis, Operand, PadMode,
+    Padding, Side, Sizes, Step, Triangle, axis_index, einsum,
 };
 pub use random::Rng;
 pub use runtime::{
@@ -42,12 +45,8 @@ pub use transform::{
     ByPath, MapAxes, cond, custom_jvp, custom_vjp, eval_shape, remat, scan, scan_reverse, vmap,
     vmap_along, while_loop,
 };
-pub use tree::{Borrowed, Param, Tree};
-
-/// The operations behind the layers and losses, as functions of tensors.
-pub mod functional {
-    pub use crate::ops::{cross_entropy, dense};
-}
+pub use tree::{Borrowed, Param, Select, Tree};
+pub use weights::Weights;
 
 /// What the exported macros expand to.
 #[doc(hidden)]

@@ -1,5 +1,5 @@
 //! What gradlo asks of the C library: of its allocator, from which XLA takes the buffers of each
-//! run, and of the end of the process.
+//! run, of files in memory, and of the end of the process.
 
 #![allow(unsafe_code)]
 
@@ -28,6 +28,13 @@ pub(crate) fn keep_freed_memory() {
     }
 }
 
+/// Maps a file for reading.
+pub(crate) fn map(file: &std::fs::File) -> std::io::Result<memmap2::Mmap> {
+    // SAFETY: this is sound while nobody changes the file in place, which the docs ask of each file
+    // that stays mapped. gradlo's own writers replace a file by renaming another over it.
+    unsafe { memmap2::Mmap::map(file) }
+}
+
 static AT_WORK: AtomicUsize = AtomicUsize::new(0);
 
 /// While one lives, the plugin may be compiling or running on some thread.
@@ -47,8 +54,9 @@ impl Drop for AtWork {
     }
 }
 
-/// The plugin adds destructors as it works, and the latest runs first. Those of the exiting thread's
-/// own values come before them all, so a thread that ends puts the handler in front once more.
+/// The plugin adds destructors as it works, and the latest runs first. Those of the exiting
+/// thread's own values come before them all, so a thread that ends puts the handler in front once
+/// more.
 struct ThreadEnd;
 
 thread_local!(static AT_THREAD_END: ThreadEnd = const { ThreadEnd });

@@ -2,7 +2,8 @@
 
 use gradlo_core::{Result, Tree};
 
-/// Numbered examples that are read a batch at a time.
+/// Numbered examples that are read a batch at a time. For ones that are read singly, there is
+/// [`Examples`](crate::Examples).
 ///
 /// ```
 /// # use gradlo::prelude::*;
@@ -30,4 +31,13 @@ pub trait Dataset: Send + Sync + 'static {
 
     /// The examples at `indices`, in that order. A loader calls this on a thread of its own.
     fn batch(&self, indices: &[usize]) -> Result<Self::Batch>;
+}
+
+pub(crate) fn check_indices(indices: &[usize], len: usize) -> Result<()> {
+    match indices.iter().find(|&&index| index >= len) {
+        Some(index) => {
+            crate::usage(format!("the index {index} is out of range for {len} examples"))
+        }
+        None => Ok(()),
+    }
 }

@@ -8,7 +8,8 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
-use gradlo_core::{Error, ErrorKind, Result};
+use gradlo_core::Result;
+use gradlo_core::bytes::unreadable;
 
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 const UNSIGNED_BYTES: u8 = 0x08;
@@ -29,21 +30,24 @@ impl Idx {
     /// Reads a file of up to 8 GiB of elements, which may be compressed by gzip whatever its name.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let read = || {
-            let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
-            match file.fill_buf()?.starts_with(&GZIP) {
-                true => parse(&mut MultiGzDecoder::new(file)),
-                false => parse(&mut file),
+        let read = open(path).and_then(|mut file| parse(&mut file));
+        read.map_err(|error| match error.kind() {
+            std::io::ErrorKind::UnexpectedEof => {
+                unreadable(path, "the file is cut short: get it anew")
             }
-        };
-        read().map_err(|error| {
-            let cause = match error.kind() {
-                std::io::ErrorKind::UnexpectedEof => "the file is cut short: get it anew".into(),
-                _ => error.to_string(),
-            };
-            Error::new(ErrorKind::Io, format!("cannot read {}: {cause}", path.display()))
+            _ => unreadable(path, error),
         })
     }
+}
+
+/// The content of a file, which may be compressed.
+pub(crate) fn open(path: &Path) -> std::io::Result<Box<dyn Read>> {
+    let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
+    Ok(if file.fill_buf()?.starts_with(&GZIP) {
+        Box::new(MultiGzDecoder::new(file))
+    } else {
+        Box::new(file)
+    })
 }
 
 fn parse(file: &mut dyn Read) -> std::io::Result<Idx> {

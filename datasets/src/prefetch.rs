@@ -5,15 +5,15 @@ use std::thread::JoinHandle;
 
 use gradlo_core::Result;
 
-/// The batches of one epoch. Made by [`Loader::epoch`](crate::Loader::epoch).
-pub struct Epoch<B> {
+/// What a [`Loader`](crate::Loader) yields.
+pub struct Batches<B> {
     batches: Receiver<Result<B>>,
     worker: Option<JoinHandle<()>>,
     left: usize,
 }
 
-impl<B: Send + 'static> Epoch<B> {
-    /// The worker stays one batch ahead, and ends when the epoch is dropped.
+impl<B: Send + 'static> Batches<B> {
+    /// The worker stays one batch ahead, and ends when this is dropped.
     pub(crate) fn start(len: usize, make: impl Fn(usize) -> Result<B> + Send + 'static) -> Self {
         let (sender, batches) = sync_channel(0);
         let work = move || _ = (0..len).try_for_each(|step| sender.send(make(step)));
@@ -26,7 +26,7 @@ impl<B: Send + 'static> Epoch<B> {
     }
 }
 
-impl<B> Iterator for Epoch<B> {
+impl<B> Iterator for Batches<B> {
     type Item = Result<B>;
 
     /// A panic in the dataset goes on here, and never passes for the end of the data.
@@ -46,4 +46,4 @@ impl<B> Iterator for Epoch<B> {
     }
 }
 
-impl<B> ExactSizeIterator for Epoch<B> {}
+impl<B> ExactSizeIterator for Batches<B> {}

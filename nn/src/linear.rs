@@ -1,8 +1,8 @@
 //! The fully connected layer.
 
-use gradlo_core::{Param, Rng, Tensor, Tree};
+use gradlo_core::{Param, Rng, Tensor, Tree, one_program};
 
-use crate::dense;
+use crate::{Init, Lora, dense};
 
 /// `y = x · weight + bias`, from `[…, inputs]` to `[…, outputs]`.
 ///
@@ -18,14 +18,16 @@ pub struct Linear {
     pub weight: Param,
     /// `[outputs]`.
     pub bias: Option<Param>,
+    /// What [`add_lora`](crate::add_lora) adds.
+    pub lora: Option<Lora>,
 }
 
 impl Linear {
     /// An f32 layer with LeCun-normal weights (mean 0, variance 1 / `inputs`) and a bias of zeros.
     #[track_caller]
     pub fn new(rng: &mut Rng, inputs: usize, outputs: usize) -> Self {
-        let weight = rng.normal([inputs, outputs]) / (inputs as f64).sqrt();
-        Self { weight: Param::new(weight), bias: Some(Param::new(Tensor::zeros([outputs]))) }
+        let weight = Param::new(Init::LecunNormal.draw(rng, [inputs, outputs]));
+        Self { weight, bias: Some(Param::new(Tensor::zeros([outputs]))), lora: None }
     }
 
     /// The same layer with no bias.
@@ -37,6 +39,11 @@ impl Linear {
     /// Applies the layer.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        dense(x, &self.weight, self.bias.as_deref())
+        match &self.lora {
+            None => dense(x, &self.weight, self.bias.as_deref()),
+            Some(lora) => {
+                one_program!(dense(x, &self.weight, self.bias.as_deref()) + lora.forward(x))
+            }
+        }
     }
 }

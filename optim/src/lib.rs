@@ -1,11 +1,21 @@
-//! Optimizers. A [`Rule`] says how gradients become steps, and an [`Optimizer`] applies it to a
-//! model.
+//! Optimizers. A [`Rule`] says how gradients become steps, as a chain of small [`transforms`], and
+//! an [`Optimizer`] applies it to a model.
 
-mod momentum;
+mod average;
+mod chain;
+mod gate;
+mod loss_scale;
 mod optimizer;
 mod rule;
-mod sgd;
+mod rules;
+mod schedule;
+mod transform;
+pub mod transforms;
 
-pub use optimizer::Optimizer;
+pub use average::Average;
+pub use loss_scale::LossScale;
+pub use optimizer::{Optimizer, global_norm};
 pub use rule::Rule;
-pub use sgd::{Sgd, sgd};
+pub use rules::{adafactor, adagrad, adam, adamw, lamb, lion, muon, rmsprop, sgd};
+pub use schedule::Schedule;
+pub use transform::{Hyper, PerParam, Transform, Update};

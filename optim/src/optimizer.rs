@@ -3,12 +3,19 @@
 use std::borrow::Borrow;
 use std::marker::PhantomData;
 
-use gradlo_core::{DType, Tensor, Tree};
+use gradlo_core::functional::Shard;
+use gradlo_core::{DType, Param, Tensor, Tree, one_program};
 
-use crate::Rule;
-use crate::rule::{Named, Transform, setting};
+use crate::chain::Chain;
+use crate::gate::Gate;
+use crate::transform::set_hyper;
+use crate::transforms::norm;
+use crate::{Hyper, Rule, Schedule, Update};
 
 /// A rule with its state, for a model of type `M`. It is a tree: keep it beside the model.
+///
+/// Its state is f32 for half-precision parameters. Its settings are tensors too, so a checkpoint
+/// restores them; its schedule is not, and comes from the program.
 ///
 /// ```
 /// # use gradlo::prelude::*;
@@ -19,82 +26,156 @@ use crate::rule::{Named, Transform, setting};
 /// assert_eq!(x.item::<f32>()?, 0.5);
 /// # Ok::<(), gradlo::Error>(())
 /// ```
-#[derive(Clone, Debug, Tree)]
+#[derive(Debug, Tree)]
 #[tree(crate = gradlo_core)]
 pub struct Optimizer<M> {
-    learning_rate: Tensor,
-    chain: Vec<Transform>,
+    learning_rate: Hyper,
+    schedule: Schedule,
+    steps: Tensor,
+    gate: Gate,
+    chain: Chain,
     /// The path, dtype and shape of each parameter.
     params: Vec<String>,
     model: PhantomData<M>,
 }
 
-impl<M: Tree> Optimizer<M> {
-    /// An optimizer for the `Param`s of `model`, which must have some.
-    #[track_caller]
-    pub fn new(model: &M, rule: impl Into<Rule>) -> Self {
-        let (params, rule) = (model.named_params(), rule.into());
-        assert!(
-            !params.is_empty(),
-            "Optimizer::new: the model has nothing to train: wrap its weights in Param"
-        );
-        let is_double = params.iter().any(|(_, param)| param.dtype() == DType::F64);
-        let dtype = if is_double { DType::F64 } else { DType::F32 };
-        Self {
-            learning_rate: setting(rule.learning_rate, dtype),
-            chain: rule.chain.iter().map(|link| link.start(&params, dtype)).collect(),
-            params: describe(&params),
-            model: PhantomData,
-        }
-    }
-
-    /// Takes one step on each `Param` of `model`, and leaves its other tensors alone.
-    #[track_caller]
-    pub fn update(&mut self, model: &mut M, gradients: impl Borrow<M>) {
-        let (params, gradients) = (model.named_params(), gradients.borrow().named_params());
-        self.check("model", &params);
-        self.check("gradients", &gradients);
-        let mut stepped = Vec::new();
-        for ((path, param), (_, gradient)) in params.into_iter().zip(gradients) {
-            let mut update = gradient.clone();
-            for transform in &mut self.chain {
-                update = transform.apply(&path, &update);
-            }
-            stepped.push(param - self.learning_rate.cast(param.dtype()) * update);
-        }
-        let mut stepped = stepped.into_iter();
-        model.update_params(|_| stepped.next().expect("there is one for each parameter"));
-    }
-
-    /// The learning rate, as a scalar.
-    pub fn learning_rate(&self) -> &Tensor {
-        &self.learning_rate
-    }
-
-    /// Changes the learning rate. Compiled steps use it without being compiled again.
-    pub fn set_learning_rate(&mut self, learning_rate: f64) {
-        self.learning_rate = setting(learning_rate, self.learning_rate.dtype());
-    }
-
-    #[track_caller]
-    fn check(&self, what: &str, params: &Named) {
-        let found = describe(params);
-        if let Some(at) =
-            (0..found.len().max(self.params.len())).find(|&at| found.get(at) != self.params.get(at))
-        {
-            let [expected, found] = [&self.params, &found]
-                .map(|all| all.get(at).map_or("nothing more", String::as_str));
-            panic!(
-                "Optimizer::update: expected {expected} in the {what}, but found {found}: make a \
-                 new optimizer"
-            );
-        }
+impl<M: Tree> Clone for Optimizer<M> {
+    fn clone(&self) -> Self {
+        self.duplicate()
     }
 }
 
-fn describe(params: &Named) -> Vec<String> {
-    params
-        .iter()
-        .map(|(path, param)| format!("`{path}` ({}{:?})", param.dtype(), param.shape()))
-        .collect()
+impl<M: Tree> Optimizer<M> {
+    /// An optimizer for the `Param`s of `model` that are not frozen. There must be some.
+    #[track_caller]
+    pub fn new(model: &M, rule: Rule) -> Self {
+        let params = trained(model);
+        assert!(
+            !params.is_empty(),
+            "Optimizer::new: the model has nothing to train: wrap its weights in Param, or \
+             unfreeze some"
+        );
+        let is_double = params.iter().any(|(_, param)| param.dtype() == DType::F64);
+        let start = |(path, param): &(String, &Param)| {
+            Update::new(path.clone(), param, &param.zeros_like())
+        };
+        let updates: Vec<_> = params.iter().map(start).collect();
+        let mut optimizer = Self {
+            learning_rate: rule.learning_rate.clone(),
+            schedule: rule.schedule.clone(),
+            steps: 0.into(),
+            gate: Gate::new(rule.skips, rule.accumulate, &updates),
+            chain: rule.start(&updates),
+            params: describe(&params),
+            model: PhantomData,
+        };
+        let dtype = if is_double { DType::F64 } else { DType::F32 };
+        optimizer.update_parts(|_, hyper: &mut Hyper| hyper.narrow(dtype));
+        optimizer
+    }
+
+    /// Takes one step on each trained `Param` of `model`, and leaves its other tensors alone.
+    #[track_caller]
+    pub fn update(&mut self, model: &mut M, gradients: impl Borrow<M>) {
+        let (params, gradients) = (trained(model), trained(gradients.borrow()));
+        self.check("model", &params);
+        self.check("gradients", &gradients);
+        let stepped = one_program!({
+            let update = |((path, param), (_, gradient)): (_, (_, &Param))| {
+                Update::new(path, param, gradient)
+            };
+            self.step(params.into_iter().zip(gradients).map(update).collect(), model)
+        });
+        let mut stepped = stepped.into_iter();
+        model.update_parts(|_, param: &mut Param| {
+            if !param.is_frozen() {
+                param.set(stepped.next().expect("there is one for each parameter"));
+            }
+        });
+    }
+
+    /// The new values of the trained parameters.
+    fn step(&mut self, mut updates: Vec<Update>, model: &M) -> Vec<Tensor> {
+        let is_due = self.gate.admit(&mut updates);
+        let if_due = |new: &Tensor, old: &Tensor| {
+            is_due.iter().fold(new.clone(), |new, is| is.select(new, old))
+        };
+        let (before, rate) = (self.chain.clone(), self.learning_rate());
+        self.chain.apply(&mut updates);
+        if is_due.is_some() {
+            self.chain = self.chain.zip_tensors(&before, if_due);
+        }
+        self.steps = if_due(&(&self.steps + 1), &self.steps);
+        let stepped = |(Update { param, value, .. }, (_, old)): (_, (_, &Param))| {
+            if_due(&(param - rate.cast(value.dtype()) * value).cast(old.dtype()), old)
+        };
+        updates.into_iter().zip(trained(model)).map(stepped).collect()
+    }
+
+    /// The learning rate of the next step, with its schedule, as a scalar.
+    pub fn learning_rate(&self) -> Tensor {
+        let rate = self.learning_rate.tensor();
+        one_program!(rate * self.schedule.factor(&self.steps, rate.dtype()))
+    }
+
+    /// Changes a setting by its name, such as `"learning_rate"`, `"weight_decay"`, `"momentum"`,
+    /// `"beta1"` or `"max_norm"`. Compiled steps use it without being compiled again.
+    #[track_caller]
+    pub fn set(&mut self, name: &str, value: f64) {
+        set_hyper(self, name, value);
+    }
+
+    /// How many steps it has taken, as an i32 scalar.
+    pub fn steps(&self) -> &Tensor {
+        &self.steps
+    }
+
+    /// How many updates [`Rule::skip_non_finite`] has ignored, as an i32 scalar.
+    pub fn skipped(&self) -> Tensor {
+        self.gate.skipped.clone().unwrap_or_else(|| 0.into())
+    }
+
+    #[track_caller]
+    fn check(&self, what: &str, params: &[(String, &Param)]) {
+        check(&self.params, params, "Optimizer::update", what);
+    }
+}
+
+/// The Euclidean norm of all `Param`s that are not frozen, such as those of a gradient.
+#[track_caller]
+pub fn global_norm(tree: &impl Tree) -> Tensor {
+    let params = trained(tree).into_iter();
+    one_program!(norm(
+        &params.map(|(path, param)| Update::new(path, param, param)).collect::<Vec<_>>()
+    ))
+}
+
+#[track_caller]
+pub(crate) fn trained(model: &impl Tree) -> Vec<(String, &Param)> {
+    // It refuses a parameter that stands at two paths.
+    model.named_params();
+    model.named_parts::<Param>().into_iter().filter(|(_, param)| !param.is_frozen()).collect()
+}
+
+pub(crate) fn describe(params: &[(String, &Param)]) -> Vec<String> {
+    let describe = |(path, param): &(_, &Param)| {
+        format!("`{path}` ({}{:?})", param.dtype(), Shard::of(param).whole_shape())
+    };
+    params.iter().map(describe).collect()
+}
+
+/// Checks that the parameters of `what` are those that were described.
+#[track_caller]
+pub(crate) fn check(expected: &[String], params: &[(String, &Param)], operation: &str, what: &str) {
+    let found = describe(params);
+    if let Some(at) =
+        (0..found.len().max(expected.len())).find(|&at| found.get(at) != expected.get(at))
+    {
+        let [expected, found] =
+            [expected, &found].map(|all| all.get(at).map_or("nothing more", String::as_str));
+        panic!(
+            "{operation}: expected {expected} in the {what}, but found {found}. After freezing or \
+             changing parameters, make a new one"
+        );
+    }
 }

@@ -19,7 +19,7 @@ fn sgd_takes_the_steps_of_optax() {
     for (name, rule) in [("sgd", sgd(0.05)), ("sgd momentum", sgd(0.05).momentum(0.9))] {
         for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::F64, 1e-11)] {
             let mut model = (Param::new(wave(&[4], 0, dtype)), Tensor::from(1).cast(dtype));
-            let (mut optimizer, step) = (Optimizer::new(&model, rule), jit(descend));
+            let (mut optimizer, step) = (Optimizer::new(&model, rule.clone()), jit(descend));
             for _ in 0..5 {
                 descend(&mut model, &mut optimizer);
                 step.call(&mut model, &mut optimizer).unwrap();
@@ -40,7 +40,7 @@ fn a_new_learning_rate_is_used_without_a_new_trace() {
     let mut x = Param::new(0.0.into());
     let mut optimizer = Optimizer::new(&x, sgd(1.0));
     step.call(&mut x, &mut optimizer).unwrap();
-    optimizer.set_learning_rate(0.25);
+    optimizer.set("learning_rate", 0.25);
     step.call(&mut x, &mut optimizer).unwrap();
     assert_eq!((values(&x), traces.load(Ordering::Relaxed)), (vec![-1.25], 1));
 }

@@ -69,9 +69,7 @@ fn a_type_parameter_need_not_be_a_tree_itself() {
 #[test]
 fn parameters_and_keys_keep_their_types() {
     let mut layer = Linear::new(&mut Rng::new(0), 2, 2);
-    assert_panics("cannot put f32[] in the place of f32[2, 2]", || {
-        layer.update_params(Tensor::sum)
-    });
+    assert_panics("cannot put f32[] in the place of f32[2, 2]", || layer.weight.set(0.0.into()));
     assert_panics("cannot put i32[2, 2]", || layer.weight.set(Tensor::full([2, 2], 1)));
     assert_panics("key has become f32[2]", || {
         Rng::new(0).map_tensors(|x| x.cast(DType::F32)).normal([1])

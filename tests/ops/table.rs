@@ -4,7 +4,7 @@
 
 use gradlo::nn::dense;
 use gradlo::prelude::*;
-use gradlo::{Conv, Interpolation, PadMode, Padding, Side, Triangle};
+use gradlo::{ConvOptions, Interpolation, PadMode, Padding, Side, Triangle};
 
 pub type Op = fn(&[Tensor]) -> Tensor;
 
@@ -186,14 +186,14 @@ table! {
     cholesky: |x| positive_definite(x).cholesky();
     solve_triangular: |a, b, c| joined([positive_definite(a).solve_triangular(b, Triangle::Lower),
         positive_definite(a).slice(0).solve_triangular(c, Triangle::Upper)]);
-    conv_1d: |x, kernel| x.conv(kernel, &Conv::default().stride(2).padding(Padding::Same));
+    conv_1d: |x, kernel| x.conv(kernel, &ConvOptions::default().stride(2).padding(Padding::Same));
     conv_2d: |x, kernel| x.conv(kernel,
-        &Conv::default().stride([2, 1]).padding([(1, 0), (0, 3)]).dilation([1, 2]).groups(2));
-    conv_3d: |x, kernel| x.conv(kernel, &Conv::default());
+        &ConvOptions::default().stride([2, 1]).padding([(1, 0), (0, 3)]).dilation([1, 2]).groups(2));
+    conv_3d: |x, kernel| x.conv(kernel, &ConvOptions::default());
     conv_transpose: |y, kernel|
-        y.conv_transpose(kernel, &Conv::default().stride(2).padding(Padding::Same));
+        y.conv_transpose(kernel, &ConvOptions::default().stride(2).padding(Padding::Same));
     conv_transpose_2d: |y, kernel| y.conv_transpose(kernel,
-        &Conv::default().stride([2, 1]).padding(1).dilation([2, 1]).groups(2).output_padding([1, 0]));
+        &ConvOptions::default().stride([2, 1]).padding(1).dilation([2, 1]).groups(2).output_padding([1, 0]));
     window_sum: |x| x.window_sum([1, 2, 3], [1, 2, 2], Padding::Same);
     window_max: |x| x.window_max([1, 2, 3], [1, 1, 2], Padding::Same);
     window_min: |x| x.window_min([2, 2], [2, 1], Padding::Valid);

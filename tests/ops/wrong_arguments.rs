@@ -2,7 +2,7 @@
 //! reach an error or an abort in XLA. `GRADLO_TEST_ROUNDS` multiplies the number of tries.
 
 use gradlo::prelude::*;
-use gradlo::{Conv, Interpolation, PadMode, Padding};
+use gradlo::{ConvOptions, Interpolation, PadMode, Padding};
 use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
@@ -71,8 +71,8 @@ impl Dice {
         self.of(&[Padding::Valid, Padding::Same, Padding::Same, all, each])
     }
 
-    fn conv(&mut self) -> Conv {
-        let options = Conv::default().padding(self.padding(1)).stride(self.size());
+    fn conv(&mut self) -> ConvOptions {
+        let options = ConvOptions::default().padding(self.padding(1)).stride(self.size());
         match self.below(5) {
             0 => options.dilation(self.some(1, Self::size)),
             1 => options.groups(self.size()),

@@ -74,9 +74,11 @@ fn expand(mut input: DeriveInput) -> syn::Result<TokenStream> {
         impl #generics #root::Tree for #name #arguments #bounds {
             fn visit<'tree>(&'tree self, __walk: &mut #root::tree::Walk<'tree>) {
                 match self { #(#visit)* }
+                __walk.part(self);
             }
             fn visit_mut(&mut self, __walk: &mut #root::tree::WalkMut) {
                 match self { #(#visit_mut)* }
+                __walk.part(self);
             }
             fn duplicate(&self) -> Self {
                 match self { #(#duplicate)* }

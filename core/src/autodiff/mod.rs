@@ -22,7 +22,7 @@ use crate::tree::{self, Walk};
 use crate::{Borrowed, Tensor, Tree};
 
 /// The value of a scalar function at `at`, and its gradient: a tree like `at`, with zeros for
-/// tensors that are not floats.
+/// frozen parameters and for tensors that are not floats.
 ///
 /// Pass `&at`, `&mut at` if the function changes it, or a tuple of those; the changes are kept. The
 /// function may return `(loss, more)`, of which only the loss is differentiated.
@@ -200,10 +200,15 @@ fn record<B: Borrowed, R>(
     tree::check_params(&point)?;
     let (tape, originals) = (Tape::start(), tree::tensors(&point));
     let sources: Vec<_> = originals.iter().map(|tensor| tensor.marked()).collect();
-    let (result, after) = tree::lend::<B, R>(&point, &sources, function)?;
+    let lend = |(source, leaf): (&Tensor, tree::Leaf)| match leaf.is_frozen {
+        true => source.stop_gradient(),
+        false => source.clone(),
+    };
+    let lent: Vec<_> = sources.iter().zip(Walk::unnamed(&point).leaves).map(lend).collect();
+    let (result, after) = tree::lend::<B, R>(&point, &lent, function)?;
     // What the function assigned is kept, and the other tensors stay as they were.
-    let kept = after.into_iter().zip(&sources).zip(originals).map(|((new, source), original)| {
-        if new.identity() == source.identity() { original.clone() } else { new }
+    let kept = after.into_iter().zip(&lent).zip(originals).map(|((new, lent), original)| {
+        if new.identity() == lent.identity() { original.clone() } else { new }
     });
     at.store(tree::refilled(&point, kept));
     Ok(Recorded { tape, sources, like: point.map_tensors(Tensor::hollow), result })

@@ -4,9 +4,9 @@ use std::cell::{Cell, RefCell};
 
 use rustc_hash::FxHashMap;
 
-use crate::Mesh;
 use crate::mesh::AxisSet;
 use crate::tree::{Leaf, ParamId};
+use crate::{Mesh, Tensor};
 
 pub(crate) struct Scope {
     pub mesh: Mesh,
@@ -22,12 +22,23 @@ pub(crate) struct Scope {
 }
 
 impl Scope {
-    /// The mesh axes along which a leaf is a shard of a parameter, or of its gradient. One that has
-    /// been gathered or reduced no longer has a shard's size.
+    /// The mesh axes along which a leaf is a shard of a parameter, or of its gradient.
     pub fn sharded_along(&self, leaf: &Leaf) -> AxisSet {
-        let cuts = leaf.param.and_then(|id| self.cuts.get(&id)).into_iter().flatten();
-        let size = |from_end| leaf.tensor.shape().iter().rev().nth(from_end);
-        cuts.filter(|(axis, len, _)| size(*axis) == Some(len)).map(|&(_, _, over)| over).collect()
+        let cuts = leaf.param.into_iter().flat_map(|id| self.cuts_of(id, leaf.tensor));
+        cuts.map(|(_, _, over)| over).collect()
+    }
+
+    /// The parameter's cuts, by their axes from the start, that a tensor still has. One that has
+    /// been gathered or reduced no longer has a shard's size.
+    pub fn cuts_of(
+        &self,
+        id: ParamId,
+        tensor: &Tensor,
+    ) -> impl Iterator<Item = (usize, usize, AxisSet)> {
+        self.cuts.get(&id).into_iter().flatten().filter_map(|&(from_end, len, over)| {
+            let axis = tensor.ndim().checked_sub(from_end + 1)?;
+            (tensor.shape()[axis] == len).then_some((axis, len, over))
+        })
     }
 
     /// Reports that a value is the same on all devices where it must differ. Inside a loop that

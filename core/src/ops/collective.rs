@@ -103,7 +103,7 @@ pub(crate) fn batch_index() -> Option<Tensor> {
     graph::scope().map(|scope| device_index(scope.batch_axes))
 }
 
-pub(super) fn device_index(axes: AxisSet) -> Tensor {
+pub(crate) fn device_index(axes: AxisSet) -> Tensor {
     bind(AxisIndex(axes), &[])
 }
 

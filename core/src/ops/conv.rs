@@ -14,7 +14,7 @@ use crate::{Sizes, Tensor};
 ///
 /// A stride or dilation is one number for all spatial axes, or one for each.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Conv {
+pub struct ConvOptions {
     stride: Vec<i128>,
     dilation: Vec<i128>,
     output_padding: Vec<i128>,
@@ -22,14 +22,14 @@ pub struct Conv {
     groups: usize,
 }
 
-impl Default for Conv {
+impl Default for ConvOptions {
     fn default() -> Self {
         let (stride, dilation, output_padding) = (vec![1], vec![1], vec![0]);
         Self { stride, dilation, output_padding, padding: Padding::Valid, groups: 1 }
     }
 }
 
-impl Conv {
+impl ConvOptions {
     /// The distance between the windows.
     #[must_use]
     pub fn stride(self, stride: impl Sizes) -> Self {
@@ -67,13 +67,13 @@ impl Tensor {
     /// `[window…, in / groups, out]` to `[batch, spatial…, out]`, with 1 to 3 spatial axes.
     ///
     /// ```
-    /// # use gradlo::{Conv, Padding, prelude::*};
+    /// # use gradlo::{ConvOptions, Padding, prelude::*};
     /// let (images, kernel) = (Tensor::ones([8, 32, 32, 3]), Tensor::ones([5, 5, 3, 16]));
-    /// let features = images.conv(&kernel, &Conv::default().stride(2).padding(Padding::Same));
+    /// let features = images.conv(&kernel, &ConvOptions::default().stride(2).padding(Padding::Same));
     /// assert_eq!(features.shape(), [8, 16, 16, 16]);
     /// ```
     #[track_caller]
-    pub fn conv(&self, kernel: &Self, options: &Conv) -> Self {
+    pub fn conv(&self, kernel: &Self, options: &ConvOptions) -> Self {
         bind(
             Convolution::new(self.ty(), kernel.ty(), options, OUTPUT).or_panic("conv"),
             &[self, kernel],
@@ -84,7 +84,7 @@ impl Tensor {
     /// result to that of its input. So the kernel is `[window…, out / groups, in]`, and with
     /// [`Padding::Same`] each spatial size is multiplied by the stride.
     #[track_caller]
-    pub fn conv_transpose(&self, kernel: &Self, options: &Conv) -> Self {
+    pub fn conv_transpose(&self, kernel: &Self, options: &ConvOptions) -> Self {
         let op = Convolution::new(self.ty(), kernel.ty(), options, INPUT);
         bind(op.or_panic("conv_transpose"), &[kernel, self])
     }
@@ -117,7 +117,12 @@ fn per_axis(name: &str, given: &[i128], least: usize, axes: usize) -> Result<Dim
 
 impl Convolution {
     /// The operation that computes the input or the output, from the other and the kernel.
-    fn new(given: &Type, kernel: &Type, options: &Conv, computes: usize) -> Result<Self, String> {
+    fn new(
+        given: &Type,
+        kernel: &Type,
+        options: &ConvOptions,
+        computes: usize,
+    ) -> Result<Self, String> {
         given.check_float()?;
         given.check_same_dtype(kernel)?;
         ensure!(

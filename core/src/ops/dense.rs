@@ -32,6 +32,14 @@ pub fn dense(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
     bind(Whole(Dense { bias: bias.is_some(), ..Dense::of(Form::Plain) }), &inputs)
 }
 
+/// `x · weightᵀ` for a `weight` of `[outputs, inputs]`, which is not copied.
+#[track_caller]
+pub fn dense_transposed(x: &Tensor, weight: &Tensor) -> Tensor {
+    let turned: Vec<_> = weight.shape().iter().rev().copied().collect();
+    check(x.ty(), &weight.ty().with_shape(&turned), None).or_panic("dense");
+    bind(Whole(Dense::of(Form::Right)), &[x, weight])
+}
+
 fn check(x: &Type, weight: &Type, bias: Option<&Type>) -> Result<(), String> {
     ensure!(weight.rank() == 2, "the weight {weight} is not a matrix");
     matmul::check(x, weight)?;

@@ -53,7 +53,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    pub(super) fn gathered(&self, axes: AxisSet, axis: usize) -> Self {
+    pub(crate) fn gathered(&self, axes: AxisSet, axis: usize) -> Self {
         let whole = self.exchange(axes, Kind::Gather(axis));
         graph::mark_summed(&whole, axes);
         whole

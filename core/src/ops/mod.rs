@@ -43,9 +43,9 @@ mod unary;
 mod window;
 
 pub use collective::{Collectives, axis_index};
-pub use conv::Conv;
+pub use conv::ConvOptions;
 pub use cross_entropy::cross_entropy;
-pub use dense::dense;
+pub use dense::{dense, dense_transposed};
 pub use einsum::einsum;
 pub use index::{At, Ellipsis, Indices, NewAxis, Step};
 pub use operand::Operand;
@@ -57,9 +57,10 @@ pub use triangular::Triangle;
 pub use window::Padding;
 
 pub(crate) use arithmetic::add_tangents;
-pub(crate) use collective::{batch_index, communicates_along, is_widening};
+pub(crate) use collective::{batch_index, communicates_along, device_index, is_widening};
 pub(crate) use constant::{Constant, constant, iota};
 pub(crate) use operand::Fixed;
+pub(crate) use take::{check_labels, check_labels_but};
 pub(crate) use threefry::{fold_in, random_bits};
 
 /// Makes every CPU kernel callable from programs.

@@ -176,8 +176,17 @@ fn first_invalid(indices: &Tensor, is_valid: impl Fn(i128) -> bool) -> Option<(u
     indices.host_integers()?.enumerate().find(|&(_, index)| !is_valid(index))
 }
 
-pub(super) fn check_labels(labels: &Tensor, classes: usize) -> Result<(), String> {
-    match first_invalid(labels, |label| (0..classes as i128).contains(&label)) {
+pub(crate) fn check_labels(labels: &Tensor, classes: usize) -> Result<(), String> {
+    check_labels_but(labels, classes, None)
+}
+
+pub(crate) fn check_labels_but(
+    labels: &Tensor,
+    classes: usize,
+    ignored: Option<i128>,
+) -> Result<(), String> {
+    let is_valid = |label| (0..classes as i128).contains(&label) || Some(label) == ignored;
+    match first_invalid(labels, is_valid) {
         Some((at, label)) => {
             Err(format!("the label {label} at position {at} is out of range for {classes} classes"))
         }

@@ -18,6 +18,8 @@ pub(crate) struct Host {
     pub len: usize,
     /// Whether the values were written inside a trace, and so are part of the traced function.
     pub is_literal: bool,
+    /// Whether the memory is part of something else, such as a mapped file.
+    pub is_borrowed: bool,
 }
 
 struct Elements<T>(Vec<T>);
@@ -34,6 +36,7 @@ impl Host {
             len: size_of_val(&values[..]),
             memory: Arc::new(Elements(values)),
             is_literal: false,
+            is_borrowed: false,
         }
     }
 
@@ -47,7 +50,7 @@ impl Host {
         }
         let mut pages = Pages::zeroed(len).map_err(|_| no_room(ty))?;
         write(pages.bytes_mut())?;
-        Ok(Self { memory: Arc::new(pages), len, is_literal: false })
+        Ok(Self { memory: Arc::new(pages), len, is_literal: false, is_borrowed: false })
     }
 
     pub fn bytes(&self) -> &[u8] {

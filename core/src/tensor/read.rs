@@ -67,6 +67,15 @@ impl Tensor {
         Some(host.bytes().chunks(dtype.size()).map(move |x| Scalar::from_bytes(dtype, x).number()))
     }
 
+    /// Whether [`Self::wait_for_values`] would return at once.
+    pub(crate) fn has_ended(&self) -> bool {
+        let Data::Device(shards) = self.data() else { return true };
+        shards
+            .buffers
+            .iter()
+            .all(|part| part.ready().and_then(|end| end.is_ready()).unwrap_or(true))
+    }
+
     pub(crate) fn wait_for_values(&self) -> Result<()> {
         match self.data() {
             Data::Host(_) => Ok(()),
@@ -76,7 +85,7 @@ impl Tensor {
         }
     }
 
-    pub(super) fn to_host(&self) -> Result<Host> {
+    pub(crate) fn to_host(&self) -> Result<Host> {
         self.wait_for_values()?;
         match self.data() {
             Data::Host(host) => Ok(host.clone()),

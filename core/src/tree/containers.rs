@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use super::{Tree, Walk, WalkMut};
 
 /// Something that is hashed as one value, and shown as another.
-struct Shown<H, D>(H, D);
+pub(super) struct Shown<H, D>(pub H, pub D);
 
 impl<H: Hash, D> Hash for Shown<H, D> {
     fn hash<S: Hasher>(&self, state: &mut S) {

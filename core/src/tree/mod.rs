@@ -3,12 +3,15 @@
 mod borrowed;
 mod containers;
 mod param;
+mod select;
+mod summary;
 mod walk;
 
 use std::any::Any;
 
 pub use borrowed::Borrowed;
 pub use param::Param;
+pub use select::Select;
 pub use walk::{Setting, Walk, WalkMut};
 
 pub(crate) use borrowed::lend;
@@ -16,7 +19,7 @@ pub(crate) use param::ParamId;
 pub(crate) use walk::{Leaf, Outline, describe};
 
 use crate::error::OrPanic;
-use crate::{Result, Tensor};
+use crate::{DType, Result, Tensor};
 
 /// A value that gradlo can look into. Derive it for your own types.
 ///
@@ -101,20 +104,95 @@ pub trait Tree: Any + Send + Sync {
         refilled(self, tensors(self).into_iter().zip(tensors(other)).map(|(a, b)| function(a, b)))
     }
 
-    /// Replaces every [`Param`], in the order of [`Tree::named_params`], by `function` of it, which
-    /// must have its shape and dtype.
-    #[track_caller]
-    fn update_params(&mut self, mut function: impl FnMut(&Tensor) -> Tensor)
+    /// Every part of type `T`, which is a [`Param`] or derives `Tree`, with its path.
+    fn named_parts<T: Tree>(&self) -> Vec<(String, &T)>
     where
         Self: Sized,
     {
-        let mut updated = Vec::new();
-        for Leaf { tensor, param, .. } in Walk::unnamed(self).leaves {
-            let new = if param.is_some() { function(tensor) } else { tensor.clone() };
-            param::check_replacement(tensor, &new).or_panic("update_params");
-            updated.push(new);
-        }
-        fill(self, &mut updated.into_iter());
+        let parts = Walk::named(self).parts.into_iter();
+        parts.filter_map(|part| Some((part.path, part.value.downcast_ref()?))).collect()
+    }
+
+    /// Lets `function` change each of the [`named_parts`](Tree::named_parts), in their order.
+    ///
+    /// ```
+    /// # use gradlo::prelude::*;
+    /// let mut model = vec![Linear::new(&mut Rng::new(0), 3, 2)];
+    /// model.update_parts(|_path, layer: &mut Linear| layer.bias = None);
+    /// model.update_parts(|_path, param: &mut Param| param.set(param.clip(-0.1, 0.1)));
+    /// ```
+    fn update_parts<T: Tree>(&mut self, mut function: impl FnMut(&str, &mut T))
+    where
+        Self: Sized,
+    {
+        let paths: Vec<_> = self.named_parts::<T>().into_iter().map(|(path, _)| path).collect();
+        let mut paths = paths.iter();
+        WalkMut::run_on_parts(self, &mut |part| {
+            if let Some(part) = part.downcast_mut() {
+                function(paths.next().expect("both visits show the same parts"), part);
+            }
+        });
+    }
+
+    /// Stops the training of the chosen [`Param`]s: derivatives treat them as constants, and an
+    /// optimizer that is made afterwards neither changes them nor keeps state for them.
+    #[track_caller]
+    fn freeze(&mut self, which: impl Into<Select>)
+    where
+        Self: Sized,
+    {
+        param::set_frozen(self, "freeze", &which.into(), true);
+    }
+
+    /// Undoes [`Tree::freeze`] for the chosen [`Param`]s.
+    #[track_caller]
+    fn unfreeze(&mut self, which: impl Into<Select>)
+    where
+        Self: Sized,
+    {
+        param::set_frozen(self, "unfreeze", &which.into(), false);
+    }
+
+    /// A copy whose [`Param`]s have another float dtype. Inside `grad` this gives mixed precision:
+    /// the weights and their gradients stay f32, and the layers compute in `dtype`.
+    ///
+    /// ```
+    /// # use gradlo::prelude::*;
+    /// let (layer, x) = (Linear::new(&mut Rng::new(0), 3, 2), Tensor::ones([3]).cast(DType::Bf16));
+    /// let grads = grad(&layer, |layer| layer.cast_params(DType::Bf16).forward(&x).sum());
+    /// assert_eq!(grads.weight.dtype(), DType::F32);
+    /// ```
+    #[must_use]
+    #[track_caller]
+    fn cast_params(&self, dtype: DType) -> Self
+    where
+        Self: Sized,
+    {
+        assert!(dtype.is_float(), "cast_params: a Param is a float, and cannot be {dtype}");
+        let mut copy = self.duplicate();
+        WalkMut::run(&mut copy, |tensor, param| {
+            if param.is_some() {
+                *tensor = tensor.cast(dtype);
+            }
+        });
+        copy
+    }
+
+    /// A table of the layers with their tensors, and the number of parameters. It reads no values,
+    /// so it works on the result of [`eval_shape`](crate::eval_shape).
+    fn summary(&self) -> String
+    where
+        Self: Sized,
+    {
+        summary::summary(self)
+    }
+
+    /// Whether [`Tree::wait`] would return at once.
+    fn is_ready(&self) -> bool
+    where
+        Self: Sized,
+    {
+        tensors(self).into_iter().all(Tensor::has_ended)
     }
 
     /// Waits until every tensor has been computed, and returns the first failure.

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustc_hash::FxHashMap;
 
-use super::{Leaf, Tree, Walk, WalkMut};
+use super::containers::Shown;
+use super::{Leaf, Select, Tree, Walk, WalkMut};
 use crate::Tensor;
 use crate::error::{OrPanic, ensure};
 
@@ -18,11 +19,12 @@ use crate::error::{OrPanic, ensure};
 pub struct Param {
     tensor: Tensor,
     id: ParamId,
+    is_frozen: bool,
 }
 
 /// Equal for a parameter and its clones.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct ParamId(u64);
+pub(crate) struct ParamId(pub u64);
 
 impl ParamId {
     pub fn new() -> Self {
@@ -36,12 +38,21 @@ impl Param {
     #[track_caller]
     pub fn new(tensor: Tensor) -> Self {
         tensor.ty().check_float().or_panic("Param::new");
-        Self { tensor, id: ParamId::new() }
+        Self { tensor, id: ParamId::new(), is_frozen: false }
     }
 
     /// The current values.
     pub fn tensor(&self) -> &Tensor {
         &self.tensor
+    }
+
+    /// Whether it has been [frozen](Tree::freeze).
+    pub fn is_frozen(&self) -> bool {
+        self.is_frozen
+    }
+
+    pub(crate) fn id(&self) -> ParamId {
+        self.id
     }
 
     /// Replaces the values by others of the same shape and dtype.
@@ -74,11 +85,15 @@ impl std::fmt::Debug for Param {
 
 impl Tree for Param {
     fn visit<'tree>(&'tree self, walk: &mut Walk<'tree>) {
+        walk.plain(&Shown(self.is_frozen, ["trained", "frozen"][usize::from(self.is_frozen)]));
         walk.leaf(&self.tensor, Some(self.id));
+        walk.leaves.last_mut().expect("it was just added").is_frozen = self.is_frozen;
+        walk.part(self);
     }
 
     fn visit_mut(&mut self, walk: &mut WalkMut) {
         walk.leaf(&mut self.tensor, Some(&mut self.id));
+        walk.part(self);
     }
 
     fn duplicate(&self) -> Self {
@@ -86,7 +101,19 @@ impl Tree for Param {
     }
 }
 
-pub(super) fn check_replacement(old: &Tensor, new: &Tensor) -> Result<(), String> {
+#[track_caller]
+pub(super) fn set_frozen(tree: &mut impl Tree, name: &str, which: &Select, is_frozen: bool) {
+    let params = tree.named_parts::<Param>();
+    let chosen = which.among(name, params.iter().map(|(path, param)| (&path[..], param.tensor())));
+    let mut chosen = chosen.into_iter();
+    tree.update_parts(|_, param: &mut Param| {
+        if chosen.next() == Some(true) {
+            param.is_frozen = is_frozen;
+        }
+    });
+}
+
+fn check_replacement(old: &Tensor, new: &Tensor) -> Result<(), String> {
     let (old, new) = (old.ty(), new.ty());
     ensure!(old.fits(new), "cannot put {new} in the place of {old}: make a new Param");
     Ok(())

@@ -16,6 +16,8 @@ pub struct Walk<'tree> {
     /// The structure. Settings enter it by their `Debug` text, which may not tell all apart.
     pub(crate) key: Key,
     pub(crate) settings: Vec<&'tree dyn Setting>,
+    /// The derived types and `Param`s, each after those inside it. Only a named walk has them.
+    pub(super) parts: Vec<Part<'tree>>,
     /// Kept only for messages and names, since calls of compiled functions cannot afford it.
     names: Option<Names>,
 }
@@ -27,9 +29,16 @@ struct Names {
     seen: Vec<(String, String, bool)>,
 }
 
+pub(super) struct Part<'tree> {
+    pub path: String,
+    pub type_name: &'static str,
+    pub value: &'tree dyn Any,
+}
+
 pub(crate) struct Leaf<'tree> {
     pub tensor: &'tree Tensor,
     pub param: Option<ParamId>,
+    pub is_frozen: bool,
     /// Whether it is the key of an `Rng`, whose axis is no batch.
     pub is_key: bool,
     /// Empty unless the walk is named.
@@ -56,9 +65,20 @@ impl<'tree> Walk<'tree> {
         self.note(&value, false);
     }
 
+    /// Shows the value itself to [`Tree::named_parts`]. Call it after the fields, here and in
+    /// [`WalkMut::part`], or in neither.
+    pub fn part<T: Any>(&mut self, value: &'tree T) {
+        self.named_part(std::any::type_name::<T>(), value);
+    }
+
+    fn named_part(&mut self, type_name: &'static str, value: &'tree dyn Any) {
+        let path = self.names.as_ref().map(|names| names.path.clone());
+        self.parts.extend(path.map(|path| Part { path, type_name, value }));
+    }
+
     pub(super) fn leaf(&mut self, tensor: &'tree Tensor, param: Option<ParamId>) {
         let path = self.names.as_ref().map(|names| names.path.clone()).unwrap_or_default();
-        self.leaves.push(Leaf { tensor, param, is_key: false, path });
+        self.leaves.push(Leaf { tensor, param, is_frozen: false, is_key: false, path });
         self.note(&format_args!("{}", tensor.ty()), true);
     }
 
@@ -142,18 +162,30 @@ pub(crate) fn describe(path: &str, tensor: &Tensor) -> String {
 }
 
 /// Hands out the tensors of a tree, to be replaced.
-pub struct WalkMut<'a>(&'a mut dyn FnMut(&mut Tensor, Option<&mut ParamId>));
+pub struct WalkMut<'a> {
+    leaf: &'a mut dyn FnMut(&mut Tensor, Option<&mut ParamId>),
+    part: &'a mut dyn FnMut(&mut dyn Any),
+}
 
 impl WalkMut<'_> {
     pub(crate) fn run(
         tree: &mut dyn Tree,
         mut each: impl FnMut(&mut Tensor, Option<&mut ParamId>),
     ) {
-        tree.visit_mut(&mut WalkMut(&mut each));
+        tree.visit_mut(&mut WalkMut { leaf: &mut each, part: &mut |_| {} });
+    }
+
+    pub(super) fn run_on_parts(tree: &mut dyn Tree, part: &mut dyn FnMut(&mut dyn Any)) {
+        tree.visit_mut(&mut WalkMut { leaf: &mut |_, _| {}, part });
+    }
+
+    /// Shows the value itself to [`Tree::update_parts`]. See [`Walk::part`].
+    pub fn part(&mut self, value: &mut dyn Any) {
+        (self.part)(value);
     }
 
     pub(super) fn leaf(&mut self, tensor: &mut Tensor, param: Option<&mut ParamId>) {
-        self.0(tensor, param);
+        (self.leaf)(tensor, param);
     }
 }
 

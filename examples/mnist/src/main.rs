@@ -1,68 +1,61 @@
-//! Trains a multilayer perceptron on MNIST, with each batch split over all devices.
+//! Trains a classifier on MNIST, with each batch split over all devices.
+
+mod model;
 
 use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::Parser;
 use gradlo::prelude::*;
+use gradlo::train::{Mean, Metrics, Progress};
+use model::Model;
 
-/// Trains a multilayer perceptron on MNIST, with each batch split over all devices.
+/// Trains a classifier on MNIST, with each batch split over all devices.
 #[derive(Parser)]
 struct Args {
+    /// A multilayer perceptron trained by SGD, or a convolutional network trained by Adam
+    #[arg(long, default_value = "mlp", value_parser = ["mlp", "cnn"])]
+    model: String,
     /// Emulate this many devices on the CPU
     #[arg(long, value_name = "N")]
     host_devices: Option<usize>,
-    /// The folder with the four IDX files
+    /// The folder with the four IDX files, of MNIST or Fashion-MNIST
     #[arg(long, value_name = "DIR", default_value = concat!(env!("CARGO_MANIFEST_DIR"), "/data"))]
     data: PathBuf,
-    /// Images in a step, on all devices together
-    #[arg(long, default_value_t = 20_000)]
+    /// Images in a step, on all devices together (128 for the cnn)
+    #[arg(long, default_value_t = 20_000, default_value_if("model", "cnn", "128"))]
     batch: usize,
-    /// Passes over the training set
-    #[arg(long, default_value_t = 10)]
+    /// Passes over the training set (2 for the cnn)
+    #[arg(long, default_value_t = 10, default_value_if("model", "cnn", "2"))]
     epochs: usize,
-    /// Sets the initial weights and the order of the images
+    /// Sets the initial weights, the order of the images and the dropout
     #[arg(long, default_value_t = 0)]
     seed: u64,
 }
 
 #[derive(Tree)]
-struct Mlp {
-    layers: [Linear; 3],
-}
-
-impl Mlp {
-    fn new(rng: &mut Rng) -> Self {
-        Self { layers: [(784, 512), (512, 256), (256, 10)].map(|(m, n)| Linear::new(rng, m, n)) }
-    }
-
-    fn forward(&self, images: &Tensor) -> Tensor {
-        let x = self.layers[0].forward(&images.reshape([-1, 784])).relu();
-        let x = self.layers[1].forward(&x).relu();
-        self.layers[2].forward(&x)
-    }
-}
-
-#[derive(Tree)]
 struct State {
-    model: Mlp,
-    optimizer: Optimizer<Mlp>,
+    model: Model,
+    optimizer: Optimizer<Model>,
+    rng: Rng,
 }
 
 /// Returns the loss and the accuracy.
-fn train_step(state: &mut State, batch: Batch) -> (Tensor, Tensor) {
-    let ((loss, logits), grads) = value_and_grad(&state.model, |model| {
-        let logits = model.forward(&batch.images);
-        (cross_entropy(&logits, &batch.labels).mean(), logits)
+fn train_step(state: &mut State, batch: Batch) -> (Tensor, Mean) {
+    let ((loss, logits), grads) = Mode::train(&mut state.model, &mut state.rng, |model, mode| {
+        value_and_grad(model, |model| {
+            let logits = model.forward(&batch.images, mode);
+            (cross_entropy(&logits, &batch.labels).mean(), logits)
+        })
     });
     state.optimizer.update(&mut state.model, grads.pmean());
-    (loss, logits.argmax(-1).equal(&batch.labels).mean()).pmean()
+    (loss.pmean(), Mean::of(&logits.argmax(-1).equal(&batch.labels)))
 }
 
-/// Returns how many images are right, and how many there are without the padding.
-fn test_step(model: &Mlp, (batch, mask): (Batch, Tensor)) -> (Tensor, Tensor) {
-    let right = model.forward(&batch.images).argmax(-1).equal(&batch.labels) & &mask;
-    (right.sum(), mask.sum()).map_tensors(|count| count.psum().cast(DType::F32))
+/// Returns the accuracy, without the padding.
+fn test_step(model: &Model, (batch, mask): (Batch, Tensor)) -> Mean {
+    let logits = model.forward(&batch.images, &mut Mode::eval());
+    Mean::masked(&logits.argmax(-1).equal(&batch.labels), &mask)
 }
 
 fn main() -> gradlo::Result<()> {
@@ -73,35 +66,39 @@ fn main() -> gradlo::Result<()> {
     let train = Loader::new(Mnist::train(&args.data)?, args.batch).shuffle(args.seed).on(&mesh);
     let test = Loader::new(Mnist::test(&args.data)?, args.batch).padded().on(&mesh);
 
-    let model = Mlp::new(&mut Rng::new(args.seed));
-    let mut state = State { optimizer: Optimizer::new(&model, sgd(0.1).momentum(0.9)), model };
-    let step = replicate(&mesh, train_step);
+    let (mut rng, steps) = (Rng::new(args.seed), args.epochs * train.steps_per_epoch());
+    let schedule = Schedule::warmup(steps / 10).then(Schedule::cosine(steps - steps / 10, 0.0));
+    let (model, rule) = match &args.model[..] {
+        "cnn" => (Model::cnn(&mut rng), adam(3e-3).schedule(schedule)),
+        _ => (Model::mlp(&mut rng), sgd(0.1).momentum(0.9)),
+    };
+    let mut state = State { optimizer: Optimizer::new(&model, rule), model, rng };
+    let (step, mut metrics, mut progress) =
+        (replicate(&mesh, train_step), Metrics::default(), Progress::new(0..steps));
     for epoch in 1..=args.epochs {
-        let (start, mut metrics) = (Instant::now(), Vec::new());
+        let start = Instant::now();
         for batch in train.epoch(epoch) {
-            metrics.push(step.call(&mut state, batch?)?);
+            let (loss, accuracy) = step.call(&mut state, batch?)?;
+            progress.step(&loss)?;
+            metrics.add("loss", loss)?;
+            metrics.add("accuracy", accuracy)?;
         }
-        let [loss, accuracy] = totals(&metrics)?.map(|total| total / metrics.len() as f32);
-        let (accuracy, seconds) = (100.0 * accuracy, start.elapsed().as_secs_f32());
-        println!(
+        let (means, seconds) = (metrics.take()?, start.elapsed().as_secs_f32());
+        let (loss, accuracy) = (means["loss"], 100.0 * means["accuracy"]);
+        progress.println(format!(
             "epoch: {epoch}, train_loss: {loss:.4}, train_accuracy: {accuracy:.2}, epoch_time: \
              {seconds:.3}"
-        );
+        ));
     }
+    progress.finish()?;
 
     let step = replicate(&mesh, test_step);
-    let counts = test.epoch(0).map(|batch| step.call(&state.model, batch?));
-    let [right, seen] = totals(&counts.collect::<gradlo::Result<Vec<_>>>()?)?;
-    println!("test_accuracy: {:.2}", 100.0 * right / seen);
+    for batch in test.epoch(0) {
+        metrics.add("accuracy", step.call(&state.model, batch?)?)?;
+    }
+    println!("test_accuracy: {:.2}", 100.0 * metrics.take()?["accuracy"]);
 
     let ones = Tensor::full([mesh.size()], 1);
     println!("{:?}", pmap(|one: Tensor| one.psum()).call(ones)?.to_vec::<i32>()?);
     Ok(())
-}
-
-/// Waits for the steps, and adds up both of their results.
-fn totals(results: &[(Tensor, Tensor)]) -> gradlo::Result<[f32; 2]> {
-    results.iter().try_fold([0.0; 2], |[a, b], result| {
-        Ok([a + result.0.item::<f32>()?, b + result.1.item::<f32>()?])
-    })
 }

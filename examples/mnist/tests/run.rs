@@ -52,3 +52,21 @@ fn any_number_of_devices_gives_the_same_figures() {
 fn twenty_runs_neither_hang_nor_abort() {
     (0..20).for_each(|_| assert_reference_run(&run("--host-devices 8")));
 }
+
+fn cnn_accuracy(more: &str) -> f64 {
+    let output = run(&format!("--model cnn --host-devices 8{more}"));
+    println!("{output}");
+    figures(&output, "test_accuracy")[0]
+}
+
+#[test]
+#[ignore = "it trains for minutes, and CI runs it"]
+fn the_cnn_passes_99_percent_on_mnist() {
+    assert!(cnn_accuracy("") > 99.0);
+}
+
+#[test]
+#[ignore = "it trains for minutes and needs Debian's dataset-fashion-mnist, and CI runs it"]
+fn the_cnn_passes_90_percent_on_fashion_mnist() {
+    assert!(cnn_accuracy(" --data /usr/share/datasets/fashion-mnist") > 90.0);
+}

@@ -1,0 +1,140 @@
+//! What layers, losses and optimizers build on, beyond the public operations.
+
+use crate::error::OrPanic;
+use crate::graph::{self, Fusion, fused};
+use crate::mesh::AxisSet;
+use crate::ops::{self, Fixed};
+pub use crate::ops::{cross_entropy, dense, dense_transposed};
+use crate::{Param, Tensor, Tree};
+
+/// Evaluates a block as one program outside `jit`, with all that it assigns. Unlike a closure, a
+/// block lets panics keep the user's line.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! one_program {
+    ($result:expr) => {{
+        let program = $crate::functional::OneProgram::open();
+        let result = $result;
+        program.close();
+        result
+    }};
+}
+
+#[doc(hidden)]
+pub struct OneProgram(Fusion, graph::SiteGuard);
+
+impl OneProgram {
+    #[track_caller]
+    pub fn open() -> Self {
+        Self(Fusion::open_remembering(), graph::SiteGuard::caller())
+    }
+
+    #[track_caller]
+    pub fn close(self) {
+        let Self(fusion, _site) = self;
+        fusion.close_all();
+    }
+}
+
+/// A tensor's dtype and shape, as messages show them: `f32[2, 3]`.
+pub fn type_of(x: &Tensor) -> impl std::fmt::Display {
+    x.ty().to_string()
+}
+
+/// How two trees differ in structure, shapes or dtypes, if they do.
+pub fn check_alike<T: Tree>(a: &T, b: &T) -> Result<(), String> {
+    crate::tree::check_alike(a, b)
+}
+
+/// A tree like `like` that holds these tensors, one for each of its own.
+pub fn refilled<T: Tree>(like: &T, tensors: Vec<Tensor>) -> T {
+    crate::tree::refilled(like, tensors)
+}
+
+/// A number that a parameter shares with its clones, and so with itself inside a transformation.
+pub fn identity(param: &Param) -> u64 {
+    param.id().0
+}
+
+/// Half-precision floats as f32, and other tensors as they are.
+#[track_caller]
+pub fn widened(x: &Tensor) -> Tensor {
+    x.widened_float()
+}
+
+/// The rows of `table` at `ids`. Unlike in [`Tensor::take`], a negative one is out of range.
+#[track_caller]
+pub fn rows(operation: &str, table: &Tensor, ids: &Tensor) -> Tensor {
+    let len = table.shape()[0];
+    ids.ty().check_integer().and_then(|()| ops::check_labels(ids, len)).or_panic(operation);
+    fused!({
+        let ids = if ids.dtype().size() < 4 { ids.cast(crate::DType::I32) } else { ids.clone() };
+        table.take(&ids.less(Fixed(0)).select(Fixed(len as u64), &ids), 0)
+    })
+}
+
+/// Checks that labels which are on the host are `ignored`, or within `0..classes`.
+#[track_caller]
+pub fn check_labels(operation: &str, labels: &Tensor, classes: usize, ignored: Option<i32>) {
+    ops::check_labels_but(labels, classes, ignored.map(i128::from)).or_panic(operation);
+}
+
+/// The axes along which `x` differs because they split the batch.
+fn batch_axes(x: &Tensor) -> AxisSet {
+    graph::scope().map_or(AxisSet::NONE, |scope| scope.batch_axes & x.ty().varying)
+}
+
+/// The mean of floats over the devices that hold other parts of the batch.
+#[track_caller]
+pub fn batch_mean(x: &Tensor) -> Tensor {
+    x.mean_across(batch_axes(x))
+}
+
+/// The number of devices that [`batch_mean`] covers.
+pub fn batch_devices(x: &Tensor) -> usize {
+    graph::scope().map_or(1, |scope| scope.mesh.count(batch_axes(x)))
+}
+
+/// How a parameter is split over the devices. Its methods take tensors of the parameter's shape.
+#[derive(Clone, Debug)]
+pub struct Shard {
+    /// The axis, a shard's size along it, and the mesh axes that cut it.
+    cuts: Vec<(usize, usize, AxisSet)>,
+    whole: Vec<usize>,
+}
+
+impl Shard {
+    /// Outside `shard_map`, every parameter is whole.
+    pub fn of(param: &Param) -> Self {
+        let mut shard = Self { cuts: Vec::new(), whole: param.shape().into() };
+        let Some(scope) = graph::scope() else { return shard };
+        for (axis, len, over) in scope.cuts_of(param.id(), param) {
+            shard.cuts.push((axis, len, over));
+            shard.whole[axis] *= scope.mesh.count(over);
+        }
+        shard
+    }
+
+    /// The shape of the whole parameter.
+    pub fn whole_shape(&self) -> &[usize] {
+        &self.whole
+    }
+
+    /// The sum of all elements of all shards.
+    pub fn sum(&self, x: &Tensor) -> Tensor {
+        let axes = self.cuts.iter().map(|&(_, _, over)| over).collect();
+        x.sum().widen(axes).all_reduce(axes)
+    }
+
+    /// All shards, joined.
+    pub fn gather(&self, x: &Tensor) -> Tensor {
+        self.cuts.iter().fold(x.clone(), |x, &(axis, _, over)| x.gathered(over, axis))
+    }
+
+    /// This device's shard of a whole tensor.
+    pub fn own_part(&self, whole: &Tensor) -> Tensor {
+        self.cuts.iter().fold(whole.clone(), |x, &(axis, len, over)| {
+            x.dynamic_slice(axis as isize, &(ops::device_index(over) * len), len)
+        })
+    }
+}

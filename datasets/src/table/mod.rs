@@ -1,0 +1,219 @@
+//! CSV files, as programs and spreadsheets save them.
+
+mod layout;
+mod number;
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use gradlo_core::bytes::{Bytes, unreadable};
+use gradlo_core::{Error, Result, Tensor};
+use layout::{Cells, Header, same_name};
+use number::Mark;
+
+/// The cells of a CSV file, by the names of their columns.
+///
+/// The separator may be a comma, a semicolon, a tab or a bar, and the text UTF-8, or UTF-16 with
+/// its byte order mark. Titles above the header and empty rows are passed over, and so are the
+/// letter case of names and the spaces around cells. Whatever could be read in two ways is an
+/// error.
+///
+/// ```
+/// # use gradlo::{datasets::{Rows, Table}, prelude::*};
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("iris.csv");
+/// std::fs::write(&path, "Irises;;\r\nLength;Width;Species\r\n5,1;3,5;setosa\r\n7;3,2;versicolor\r\n")?;
+/// let table = Table::read(&path, ["species"])?;
+/// let classes = table.distinct("species")?;
+/// let rows = Rows::new((table.numbers(table.except(["species"])?)?, table.labels("species", &classes)?))?;
+/// assert_eq!(rows.batch(&[1])?.0.to_vec::<f32>()?, [7.0, 3.2]);
+/// # Ok::<(), gradlo::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Table {
+    path: PathBuf,
+    cells: Cells,
+    /// The decimal mark, if it was given or the file shows it.
+    mark: OnceLock<Option<Mark>>,
+    missing: Option<f32>,
+}
+
+impl Table {
+    /// Reads a file whose header is the first row that has all these names. One will do.
+    pub fn read(
+        path: impl AsRef<Path>,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self> {
+        Self::open(path.as_ref(), Header::Having(owned(names)))
+    }
+
+    /// Reads a file that has no header, and calls its columns by these names.
+    pub fn read_without_header(
+        path: impl AsRef<Path>,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self> {
+        Self::open(path.as_ref(), Header::Given(owned(names)))
+    }
+
+    fn open(path: &Path, header: Header) -> Result<Self> {
+        let file = Bytes::map(path)?;
+        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&file);
+        if is_malformed || text.contains('\0') {
+            return Err(unreadable(path, "it is not text in UTF-8: save it as \"CSV UTF-8\""));
+        }
+        let cells = Cells::parse(&text, &header).map_err(|cause| unreadable(path, cause))?;
+        Ok(Self { path: path.into(), cells, mark: OnceLock::new(), missing: None })
+    }
+
+    /// Says whether `1,234` is a little over one or over a thousand, for a file that does not show
+    /// it.
+    #[must_use]
+    pub fn decimal_comma(self, is_comma: bool) -> Self {
+        Self { mark: Some(if is_comma { Mark::Comma } else { Mark::Point }).into(), ..self }
+    }
+
+    /// The number for a cell that is empty or says `NA`, `NaN` or `null`, which otherwise is an
+    /// error.
+    #[must_use]
+    pub fn missing(self, value: f32) -> Self {
+        Self { missing: Some(value), ..self }
+    }
+
+    /// The names of the columns, in the file's order. Columns without a name are left out.
+    pub fn columns(&self) -> Vec<&str> {
+        self.cells.names.iter().map(String::as_str).filter(|name| !name.is_empty()).collect()
+    }
+
+    /// The [`columns`](Self::columns) other than these.
+    pub fn except(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<&str>> {
+        let left_out = self.find_all(names)?;
+        let all = self.cells.names.iter().enumerate();
+        Ok(all
+            .filter(|(at, name)| !left_out.contains(at) && !name.is_empty())
+            .map(|(_, name)| &name[..])
+            .collect())
+    }
+
+    /// The cells of a column.
+    pub fn texts(&self, column: &str) -> Result<Vec<&str>> {
+        let column = self.find(column)?;
+        Ok((0..self.cells.lines.len()).map(|row| self.cells.get(row, column)).collect())
+    }
+
+    /// The columns as f32 `[rows, columns]`. Digits may be grouped, a percentage is divided by 100,
+    /// and `true` and `false` are 1 and 0.
+    pub fn numbers(&self, columns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Tensor> {
+        let (columns, rows) = (self.find_all(columns)?, self.cells.lines.len());
+        let cells = (0..rows).flat_map(|row| columns.iter().map(move |&column| (row, column)));
+        let value = |(row, column)| match (self.number(row, column)?, self.missing) {
+            (Some(value), _) if (value as f32).is_finite() => Ok(value as f32),
+            (Some(_), _) => Err(self.mistake(row, column, "is too large for f32")),
+            (None, Some(value)) => Ok(value),
+            (None, None) => {
+                Err(self.mistake(row, column, "has no value: fill it in, or call `missing`"))
+            }
+        };
+        Ok(Tensor::from_vec(cells.map(value).collect::<Result<_>>()?, [rows, columns.len()]))
+    }
+
+    /// A column of whole numbers, as i32 `[rows]`.
+    pub fn integers(&self, column: &str) -> Result<Tensor> {
+        let (column, rows) = (self.find(column)?, self.cells.lines.len());
+        let value = |row| match self.number(row, column)? {
+            Some(value) if f64::from(value as i32) == value => Ok(value as i32),
+            _ => Err(self.mistake(row, column, "is no whole number in the range of i32")),
+        };
+        Ok(Tensor::from_vec((0..rows).map(value).collect::<Result<_>>()?, [rows]))
+    }
+
+    /// The different texts of a column, sorted: the classes for [`labels`](Self::labels). Two that
+    /// differ only in letter case are an error, since they may be one class or two.
+    pub fn distinct(&self, column: &str) -> Result<Vec<String>> {
+        let (texts, column) = (self.texts(column)?, self.find(column)?);
+        let mut spellings = HashMap::new();
+        for (row, &text) in texts.iter().enumerate() {
+            let first = *spellings.entry(text.to_lowercase()).or_insert(text);
+            if text.is_empty() {
+                return Err(self.mistake(row, column, "has no class"));
+            }
+            if first != text {
+                let why = format!(
+                    "may or may not be the class {first:?}: give `labels` a list of your own"
+                );
+                return Err(self.mistake(row, column, &why));
+            }
+        }
+        let mut classes: Vec<_> = spellings.into_values().collect();
+        classes.sort_by_key(|class| (class.parse::<i64>().ok(), class.to_lowercase()));
+        Ok(classes.into_iter().map(String::from).collect())
+    }
+
+    /// The position of each cell of a column among `classes`, as i32 `[rows]`. Letter case counts
+    /// only between classes that differ in nothing else.
+    pub fn labels(&self, column: &str, classes: &[impl AsRef<str>]) -> Result<Tensor> {
+        let (texts, column) = (self.texts(column)?, self.find(column)?);
+        let mut labels = HashMap::new();
+        for text in BTreeSet::from_iter(&texts) {
+            labels.insert(text, position(classes, text).ok());
+        }
+        let label = |(row, text)| match labels[&text] {
+            Some(label) => Ok(label as i32),
+            None => Err(self.mistake(row, column, "is not exactly one of the classes")),
+        };
+        Ok(Tensor::from_vec(
+            texts.iter().enumerate().map(label).collect::<Result<_>>()?,
+            [texts.len()],
+        ))
+    }
+
+    fn find(&self, name: &str) -> Result<usize> {
+        position(&self.cells.names, name).map_err(|count| {
+            let some: Vec<_> = self.columns().into_iter().take(40).collect();
+            unreadable(&self.path, format!("it has {count} columns named {name:?} among {some:?}"))
+        })
+    }
+
+    fn find_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<usize>> {
+        let mut exact = HashMap::new();
+        for (at, name) in self.cells.names.iter().enumerate() {
+            exact.entry(&name[..]).and_modify(|only| *only = None).or_insert(Some(at));
+        }
+        let find =
+            |name: &str| exact.get(name).copied().flatten().map_or_else(|| self.find(name), Ok);
+        names.into_iter().map(|name| find(name.as_ref())).collect()
+    }
+
+    /// The value of a cell, unless it is missing.
+    fn number(&self, row: usize, column: usize) -> Result<Option<f64>> {
+        let mark = || {
+            *self.mark.get_or_init(|| number::shown_mark(self.cells.all(), self.cells.separator))
+        };
+        number::read(self.cells.get(row, column), mark)
+            .map_err(|why| self.mistake(row, column, why))
+    }
+
+    fn mistake(&self, row: usize, column: usize, why: &str) -> Error {
+        let (line, name, cell) =
+            (self.cells.lines[row], &self.cells.names[column], self.cells.get(row, column));
+        unreadable(&self.path, format!("in line {line}, column {name:?}, \"{cell:.60}\" {why}"))
+    }
+}
+
+fn owned(names: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
+    names.into_iter().map(|name| name.as_ref().into()).collect()
+}
+
+/// The one place of a name, as it is spelt or else in any case, or how many it has.
+fn position(names: &[impl AsRef<str>], name: &str) -> Result<usize, usize> {
+    let places = |same: fn(&str, &str) -> bool| -> Vec<_> {
+        (0..names.len()).filter(|&at| same(names[at].as_ref(), name)).collect()
+    };
+    match Some(places(|a, b| a == b))
+        .filter(|exact| !exact.is_empty())
+        .unwrap_or_else(|| places(same_name))[..]
+    {
+        [only] => Ok(only),
+        ref others => Err(others.len()),
+    }
+}

@@ -1,0 +1,174 @@
+//! Norms that treat each example alone. They compute in at least f32, and return the input's dtype.
+
+use gradlo_core::functional::{type_of, widened};
+use gradlo_core::{KeepDims, Param, Tensor, Tree, one_program};
+
+/// What [`LayerNorm`] and [`RmsNorm`] share, so that a block can have either.
+pub trait Norm: Tree {
+    /// Applies the layer.
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Tensor;
+}
+
+/// `(x − mean) / √(variance + epsilon) · weight + bias`, along the last axis.
+///
+/// ```
+/// # use gradlo::{nn::LayerNorm, prelude::*};
+/// let y = LayerNorm::new(2).epsilon(0.0).forward(&Tensor::new([3.0f32, 7.0]));
+/// assert_eq!(y.round().to_vec::<f32>()?, [-1.0, 1.0]);
+/// # Ok::<(), gradlo::Error>(())
+/// ```
+#[derive(Clone, Debug, Tree)]
+#[tree(crate = gradlo_core)]
+pub struct LayerNorm {
+    /// `[width]`.
+    pub weight: Param,
+    /// `[width]`.
+    pub bias: Option<Param>,
+    epsilon: f64,
+}
+
+impl LayerNorm {
+    /// A layer with a weight of ones, a bias of zeros, and an epsilon of 1e-5.
+    #[track_caller]
+    pub fn new(width: usize) -> Self {
+        let (weight, bias) = identity(width);
+        Self { weight, bias: Some(bias), epsilon: 1e-5 }
+    }
+
+    /// The same layer with no bias.
+    #[must_use]
+    pub fn without_bias(self) -> Self {
+        Self { bias: None, ..self }
+    }
+
+    /// Applies the layer.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        check("LayerNorm", x, &self.weight, 1);
+        one_program!({
+            let y = standardized(&widened(x), &[-1], self.epsilon);
+            scaled(&y, &self.weight, self.bias.as_ref()).cast(x.dtype())
+        })
+    }
+}
+
+/// `x / √(mean(x²) + epsilon) · weight`, along the last axis.
+#[derive(Clone, Debug, Tree)]
+#[tree(crate = gradlo_core)]
+pub struct RmsNorm {
+    /// `[width]`.
+    pub weight: Param,
+    epsilon: f64,
+}
+
+impl RmsNorm {
+    /// A layer with a weight of ones, and an epsilon of 1e-6.
+    #[track_caller]
+    pub fn new(width: usize) -> Self {
+        Self { weight: Param::new(Tensor::ones([width])), epsilon: 1e-6 }
+    }
+
+    /// Applies the layer.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        check("RmsNorm", x, &self.weight, 1);
+        one_program!({
+            let y = with_unit_squares(&widened(x), &[-1], self.epsilon);
+            scaled(&y, &self.weight, None).cast(x.dtype())
+        })
+    }
+}
+
+/// As [`LayerNorm`], over the spatial axes and each group of channels of
+/// `[batch, spatial…, channels]`. With one group for each channel it is instance norm.
+#[derive(Clone, Debug, Tree)]
+#[tree(crate = gradlo_core)]
+pub struct GroupNorm {
+    /// `[channels]`.
+    pub weight: Param,
+    /// `[channels]`.
+    pub bias: Param,
+    group_size: usize,
+    epsilon: f64,
+}
+
+impl GroupNorm {
+    /// A layer with a weight of ones, a bias of zeros, and an epsilon of 1e-5.
+    #[track_caller]
+    pub fn new(groups: usize, channels: usize) -> Self {
+        assert!(
+            channels > 0 && channels.is_multiple_of(groups),
+            "GroupNorm: {channels} channels do not divide into {groups} groups"
+        );
+        let (weight, bias) = identity(channels);
+        Self { weight, bias, group_size: channels / groups, epsilon: 1e-5 }
+    }
+
+    /// Applies the layer.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        check("GroupNorm", x, &self.weight, 2);
+        let places = x.shape()[1..x.ndim() - 1].iter().product();
+        let grouped = [x.shape()[0], places, self.weight.size() / self.group_size, self.group_size];
+        one_program!({
+            let y = standardized(&widened(x).reshape(grouped), &[1, 3], self.epsilon);
+            scaled(&y.reshape(x.shape()), &self.weight, Some(&self.bias)).cast(x.dtype())
+        })
+    }
+}
+
+macro_rules! with_epsilon {
+    ($($name:ident),*) => {$(
+        impl $name {
+            /// What is added under the root.
+            #[must_use]
+            pub fn epsilon(self, epsilon: f64) -> Self {
+                Self { epsilon, ..self }
+            }
+        }
+    )*};
+}
+with_epsilon!(LayerNorm, RmsNorm, GroupNorm);
+
+impl Norm for LayerNorm {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        self.forward(x)
+    }
+}
+
+impl Norm for RmsNorm {
+    fn forward(&self, x: &Tensor) -> Tensor {
+        self.forward(x)
+    }
+}
+
+/// The weight and the bias that change nothing.
+#[track_caller]
+pub(crate) fn identity(width: usize) -> (Param, Param) {
+    (Param::new(Tensor::ones([width])), Param::new(Tensor::zeros([width])))
+}
+
+#[track_caller]
+pub(crate) fn check(name: &str, x: &Tensor, weight: &Tensor, rank: usize) {
+    assert!(
+        x.dtype().is_float() && x.ndim() >= rank && x.shape().ends_with(weight.shape()),
+        "{name}: {} must be floats with at least {rank} axes, the last of size {}. Channels come \
+         last",
+        type_of(x),
+        weight.size()
+    );
+}
+
+fn standardized(x: &Tensor, axes: &[isize], epsilon: f64) -> Tensor {
+    with_unit_squares(&(x - x.mean_along(KeepDims(axes))), axes, epsilon)
+}
+
+fn with_unit_squares(x: &Tensor, axes: &[isize], epsilon: f64) -> Tensor {
+    x * (x.square().mean_along(KeepDims(axes)) + epsilon).rsqrt()
+}
+
+pub(crate) fn scaled(x: &Tensor, weight: &Tensor, bias: Option<&Param>) -> Tensor {
+    let y = x * weight.cast(x.dtype());
+    bias.iter().fold(y, |y, bias| y + bias.cast(x.dtype()))
+}

@@ -1,0 +1,252 @@
+//! Saves the state of a run in the background, and restores it.
+
+mod manifest;
+mod shelf;
+
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use gradlo_core::{Error, ErrorKind, Result, Tree, Weights};
+use manifest::{Failure, Manifest};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+pub use shelf::Best;
+use shelf::{Keep, Scores};
+
+use crate::{Folder, Storage};
+
+/// The checkpoints of a run. Each holds all tensors of a tree, and any serde value of your own,
+/// such as the place in the data. A kill at any moment leaves the last complete one whole.
+///
+/// Tensors are stored whole, so a run can go on with another number of devices. The plain numbers
+/// and settings of the tree are not stored: they come from the program.
+///
+/// ```
+/// # use gradlo::{prelude::*, train::Checkpoints};
+/// # let folder = tempfile::tempdir()?;
+/// let mut state = Tensor::from(0);
+/// let mut checkpoints = Checkpoints::open(&folder)?.keep_last(3);
+/// let start = checkpoints.restore::<()>(&mut state)?.map_or(0, |restored| restored.step);
+/// for step in start + 1..=5 {
+///     state += 1;
+///     checkpoints.save(step, &state, &())?;
+/// }
+/// checkpoints.wait()?;
+/// assert_eq!(checkpoints.steps()?, [3, 4, 5]);
+/// # Ok::<(), gradlo::Error>(())
+/// ```
+pub struct Checkpoints {
+    storage: Arc<dyn Storage>,
+    keep: Keep,
+    /// It is `None` without the right to write.
+    scores: Option<Scores>,
+    /// The save that is under way: its step, and the thread that returns the scores after it.
+    saving: Option<(usize, JoinHandle<(Scores, Result<()>)>)>,
+}
+
+/// What a checkpoint holds besides its tensors.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Restored<U> {
+    /// The step that it was saved at.
+    pub step: usize,
+    /// Its score, if it has one.
+    pub score: Option<f64>,
+    /// Your own value.
+    pub user: U,
+}
+
+impl Checkpoints {
+    /// Opens a folder to save in, and keeps other runs from writing there. All checkpoints are
+    /// kept, until a `keep_` method says which.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        Self::with_storage(Folder::new(folder))
+    }
+
+    /// As [`open`](Self::open), in any storage.
+    pub fn with_storage(mut storage: impl Storage) -> Result<Self> {
+        storage.lock()?;
+        let mut checkpoints = Self::read_only(storage);
+        checkpoints.scores = Some(shelf::scores(&*checkpoints.storage)?);
+        Ok(checkpoints)
+    }
+
+    /// Opens checkpoints only to read them, which is possible while a run writes more.
+    pub fn read_only(storage: impl Storage) -> Self {
+        Self { storage: Arc::new(storage), keep: Keep::default(), scores: None, saving: None }
+    }
+
+    /// Keeps the latest `count`, besides those that other rules keep.
+    #[must_use]
+    pub fn keep_last(mut self, count: usize) -> Self {
+        self.keep.last = Some(count);
+        self
+    }
+
+    /// Keeps those whose step is a multiple of `steps`, and the latest.
+    #[must_use]
+    pub fn keep_every(mut self, steps: usize) -> Self {
+        self.keep.every = Some(steps);
+        self
+    }
+
+    /// Keeps the `count` with the best [scores](Self::save_scored), and the latest.
+    #[must_use]
+    pub fn keep_best(mut self, best: Best, count: usize) -> Self {
+        self.keep.best = Some((best, count));
+        self
+    }
+
+    /// Starts to save the state as it is now, after waiting for the save before. If that failed,
+    /// this returns its error and saves nothing. Steps must rise.
+    pub fn save<U: Serialize + DeserializeOwned>(
+        &mut self,
+        step: usize,
+        state: &impl Tree,
+        user: &U,
+    ) -> Result<()> {
+        self.save_scored(step, state, user, f64::NAN)
+    }
+
+    /// As [`save`](Self::save), with a score for [`keep_best`](Self::keep_best). One that is not
+    /// finite counts as none.
+    pub fn save_scored<U: Serialize + DeserializeOwned>(
+        &mut self,
+        step: usize,
+        state: &impl Tree,
+        user: &U,
+        score: f64,
+    ) -> Result<()> {
+        // JSON has no NaN, for one. That must show now, and not when the run is to go on.
+        let user = serde_json::value::to_raw_value(user)
+            .and_then(|text| serde_json::from_str::<U>(text.get()).map(|_| text))
+            .map_err(|error| {
+                usage(format!("the user's value does not go into JSON and back: {error}"))
+            })?;
+        let (weights, score) = (Weights::of(state)?, Some(score).filter(|score| score.is_finite()));
+        self.wait()?;
+        let (storage, keep) = (self.storage.clone(), self.keep);
+        let mut scores = self
+            .scores
+            .clone()
+            .ok_or_else(|| usage(format!("{storage} is open only for reading")))?;
+        if let Some(latest) = scores.keys().next_back().filter(|&&latest| latest >= step) {
+            return Err(usage(format!(
+                "cannot save step {step}, since {storage} has a checkpoint of step {latest}. \
+                 Restore that and go on from it, or use another folder"
+            )));
+        }
+        let save = move || {
+            // A damaged checkpoint of this step makes way.
+            let mut outcome = shelf::remove(&*storage, &[step])
+                .and_then(|()| manifest::write(&*storage, step, weights, score, user));
+            if outcome.is_ok() {
+                scores.insert(step, score);
+            }
+            let surplus = if outcome.is_ok() { keep.surplus(&scores) } else { vec![step] };
+            surplus.iter().for_each(|step| _ = scores.remove(step));
+            outcome = outcome.and(shelf::remove(&*storage, &surplus));
+            (scores, outcome)
+        };
+        self.saving =
+            Some((step, std::thread::Builder::new().name("gradlo-checkpoint".into()).spawn(save)?));
+        Ok(())
+    }
+
+    /// Waits for the save that is under way, and returns its error. Call it before the program
+    /// ends.
+    pub fn wait(&mut self) -> Result<()> {
+        let Some((step, thread)) = self.saving.take() else { return Ok(()) };
+        let (scores, outcome) =
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        self.scores = Some(scores);
+        outcome.map_err(|error| {
+            Error::new(error.kind(), format!("saving step {step} failed: {error}"))
+        })
+    }
+
+    /// Puts the latest checkpoint into `state`, whose tensors may be placeholders. It returns
+    /// `None` if there is no checkpoint.
+    ///
+    /// A damaged checkpoint is named on stderr, and the one before it is taken. If all are damaged,
+    /// that is an error.
+    pub fn restore<U: DeserializeOwned>(
+        &mut self,
+        state: &mut impl Tree,
+    ) -> Result<Option<Restored<U>>> {
+        let mut steps = self.steps()?;
+        while let Some(step) = steps.pop() {
+            match self.load(step, state) {
+                Err(Failure::Damaged(error)) if !steps.is_empty() => {
+                    eprintln!("gradlo: {error}. Trying the one before it");
+                    self.scores.iter_mut().for_each(|scores| _ = scores.remove(&step));
+                }
+                outcome => return Ok(Some(outcome?)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// As [`restore`](Self::restore), for the checkpoint of one step and no other.
+    pub fn restore_step<U: DeserializeOwned>(
+        &mut self,
+        step: usize,
+        state: &mut impl Tree,
+    ) -> Result<Restored<U>> {
+        self.wait()?;
+        Ok(self.load(step, state)?)
+    }
+
+    fn load<U: DeserializeOwned>(
+        &self,
+        step: usize,
+        state: &mut impl Tree,
+    ) -> Result<Restored<U>, Failure> {
+        let manifest = Manifest::read(&*self.storage, step)?;
+        let unfit = |cause: &dyn std::fmt::Display| {
+            Error::new(
+                ErrorKind::Io,
+                format!("cannot restore step {step} from {}: {cause}", self.storage),
+            )
+        };
+        let user = serde_json::from_str(manifest.user.get());
+        let user = user.map_err(|error| {
+            unfit(&format_args!("the user's value is of another type: {error}"))
+        })?;
+        manifest.weights(&*self.storage)?.load_into(state).map_err(|error| unfit(&error))?;
+        Ok(Restored { step, score: manifest.score, user })
+    }
+
+    /// The tensors of one checkpoint, to load a part of them: `weights(step)?.within("model")`.
+    pub fn weights(&mut self, step: usize) -> Result<Weights> {
+        self.wait()?;
+        Ok(Manifest::read(&*self.storage, step)?.weights(&*self.storage)?)
+    }
+
+    /// The steps that have a checkpoint, in rising order. It waits for the save that is under way.
+    pub fn steps(&mut self) -> Result<Vec<usize>> {
+        self.wait()?;
+        shelf::committed(&*self.storage)
+    }
+
+    /// The step with the best score, if any has one.
+    pub fn best(&mut self, best: Best) -> Result<Option<usize>> {
+        self.wait()?;
+        Ok(shelf::ranked(&shelf::scores(&*self.storage)?, best).first().copied())
+    }
+}
+
+impl Drop for Checkpoints {
+    fn drop(&mut self) {
+        if let Some((step, Ok((_, Err(error))))) =
+            self.saving.take().map(|(step, thread)| (step, thread.join()))
+        {
+            eprintln!("gradlo: saving step {step} failed: {error}");
+        }
+    }
+}
+
+fn usage(mistake: String) -> Error {
+    Error::new(ErrorKind::Usage, mistake)
+}
