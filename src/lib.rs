@@ -65,5 +65,9 @@ pub mod prelude {
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/transformations.md")]
+#[doc = include_str!("../docs/layers.md")]
+#[doc = include_str!("../docs/optimizers.md")]
+#[doc = include_str!("../docs/data.md")]
+#[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/debugging.md")]
 struct Manual;

@@ -3,6 +3,7 @@
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
+use gradlo::datasets::{Augment, Examples, Rows, Sequence};
 use gradlo::prelude::*;
 
 gradlo::test_devices!(8);
@@ -27,7 +28,7 @@ fn mesh(devices: usize) -> Mesh {
     Mesh::new(&gradlo::devices().unwrap(), &[("data", devices)]).unwrap()
 }
 
-fn batches(loader: &Loader<Indices>, epoch: usize) -> Vec<Vec<i32>> {
+fn batches(loader: &Loader<Tensor>, epoch: usize) -> Vec<Vec<i32>> {
     loader.epoch(epoch).map(|batch| batch.unwrap().to_vec().unwrap()).collect()
 }
 
@@ -83,7 +84,7 @@ fn padding_counts_each_example_once() {
 
 #[test]
 fn sizes_that_cannot_work_are_errors() {
-    let error = |loader: Loader<Indices>| loader.epoch(0).next().unwrap().unwrap_err().to_string();
+    let error = |loader: Loader<Tensor>| loader.epoch(0).next().unwrap().unwrap_err().to_string();
     assert!(
         error(Loader::new(Indices(100), 20).on(&mesh(8)))
             .contains("a batch of 20 does not divide among 8 devices")
@@ -133,4 +134,116 @@ fn a_batch_with_other_rows_than_were_asked_for_is_an_error() {
     }
     let error = Loader::new(Lossy, 4).epoch(0).next().unwrap().unwrap_err();
     assert_eq!(error.to_string(), "the dataset gave `0` the shape [3] for 4 examples");
+}
+
+#[test]
+fn steps_run_through_the_epochs_from_anywhere() {
+    let loader = Loader::new(Indices(11), 3).shuffle(5);
+    let all = [0, 1, 2, 3].map(|epoch| batches(&loader, epoch)).concat();
+    let place = loader.place(4);
+    let resumed =
+        loader.resume(&place, 11).unwrap().map(|batch| batch.unwrap().to_vec::<i32>().unwrap());
+    assert_eq!(resumed.collect::<Vec<_>>(), all[4..11]);
+    let error =
+        Loader::new(Indices(11), 2).shuffle(5).resume(&place, 11).err().unwrap().to_string();
+    assert!(
+        error.contains("began with batches of 3") && error.contains("with batches of 2"),
+        "{error}"
+    );
+    assert!(Loader::new(Indices(0), 2).steps(0..1).next().unwrap().is_err());
+    assert!(Loader::new(Indices(1), 2).shuffle(0).steps(0..1).next().unwrap().is_err());
+}
+
+/// A resumed run must see the order that it began with, after any upgrade.
+#[test]
+fn the_order_never_changes_and_needs_no_memory() {
+    assert_eq!(
+        batches(&Loader::new(Indices(10), 10).shuffle(0), 0),
+        [[6, 5, 8, 7, 9, 0, 2, 4, 3, 1]]
+    );
+    let huge = Examples::new(1 << 60, |index| Ok(Tensor::new(index as u64)));
+    let far = Loader::new(huge, 2).shuffle(1).steps(1 << 50..usize::MAX).next().unwrap().unwrap();
+    assert!(far.to_vec::<u64>().unwrap().iter().all(|index| (1 << 40..1 << 60).contains(index)));
+}
+
+#[test]
+fn the_draws_of_an_example_depend_on_no_thread_device_or_batch() {
+    let noise = |size, devices, epoch| {
+        let loader =
+            Loader::new(Indices(48), size).shuffle(2).on(&mesh(devices)).map(|_, draws| {
+                Ok(Tensor::from_vec(
+                    draws.iter_mut().map(|draws| draws.below(1 << 30) as i32).collect(),
+                    [draws.len()],
+                ))
+            });
+        batches(&loader, epoch).concat()
+    };
+    assert_eq!(noise(8, 8, 0), noise(48, 1, 0));
+    assert!(noise(8, 8, 1).iter().all(|value| !noise(48, 1, 0).contains(value)));
+}
+
+#[test]
+fn augmenting_gives_each_flip_and_shift_of_an_image() {
+    let image = Tensor::arange(12).reshape([2, 3, 2]).cast(DType::F32) + 1;
+    let bits =
+        |x: &Tensor| x.to_vec::<f32>().unwrap().into_iter().map(f32::to_bits).collect::<Vec<_>>();
+    let padded = image.pad([(1, 1), (1, 1), (0, 0)], 0);
+    let crops = (0..9).map(|at| {
+        padded.dynamic_slice(0, &(at / 3).into(), 2).dynamic_slice(1, &(at % 3).into(), 3)
+    });
+    let expected: std::collections::BTreeSet<_> =
+        crops.flat_map(|crop| [bits(&crop), bits(&crop.flip(1))]).collect();
+    let rows = Rows::new(Batch {
+        images: image.broadcast_to([500, 2, 3, 2]),
+        labels: Tensor::arange(500),
+    })
+    .unwrap();
+    let batch = Loader::new(rows, 500)
+        .augment(Augment::default().flip().shift(1))
+        .epoch(0)
+        .next()
+        .unwrap()
+        .unwrap();
+    assert_eq!(
+        bits(&batch.images).chunks(12).map(Vec::from).collect::<std::collections::BTreeSet<_>>(),
+        expected
+    );
+}
+
+#[test]
+fn sequences_are_padded_to_their_buckets() {
+    let pairs = Examples::new(40, |index| {
+        Ok([index, 2].map(|len| Sequence::new(Tensor::full([len, 2], index as i32))))
+    });
+    let mut all = Loader::new(pairs.buckets([32, 4, 8]), 8).on(&mesh(8)).epoch(0);
+    for (first, bucket) in [(0, 8), (8, 32), (16, 32), (24, 32)] {
+        let [long, short] = all.next().unwrap().unwrap();
+        assert_eq!((long.values.shape(), short.mask.shape()), (&[8, bucket, 2][..], &[8, 4][..]));
+        let cells = (first..first + 8)
+            .flat_map(|index| (0..bucket).map(move |at| (index as i32, at < index)));
+        assert_eq!(
+            long.mask.to_vec::<bool>().unwrap(),
+            cells.clone().map(|cell| cell.1).collect::<Vec<_>>()
+        );
+        let values: Vec<_> =
+            cells.flat_map(|(index, is_real)| [index * i32::from(is_real); 2]).collect();
+        assert_eq!(long.values.to_vec::<i32>().unwrap(), values);
+    }
+    assert!(all.next().unwrap().unwrap_err().to_string().contains("`0` of example 33 is 33 long"));
+}
+
+#[test]
+fn examples_that_cannot_be_stacked_are_named() {
+    let shapes = Examples::new(3, |index| Ok((Tensor::ones([index]),)))
+        .batch(&[1, 2])
+        .unwrap_err()
+        .to_string();
+    assert!(shapes.contains("examples 1 and 2") && shapes.contains("f32[1]"), "{shapes}");
+    // A plain number would otherwise be that of the first example.
+    let numbers = Examples::new(3, |index| Ok((Tensor::ones([1]), index)))
+        .batch(&[1, 2])
+        .unwrap_err()
+        .to_string();
+    assert!(numbers.contains("was 1 and has become 2"), "{numbers}");
+    assert!(Rows::new((Tensor::ones([2]), Tensor::ones([3]))).is_err());
 }

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::LanguageModel;
 use crate::config::{Others, Shared, activation, check_divides, check_sizes, require};
-use crate::language::{decode, length};
+use crate::language::{HEAD, decode, length, without_tied_head};
 use crate::pretrained::{Architecture, accept_types, pretrained, renamed};
 
 /// The entries of `transformers`' `GPT2Config`, with its defaults: the smallest GPT-2.
@@ -109,11 +109,10 @@ impl LanguageModel for Gpt2 {
 /// They keep the three projections of attention side by side, in one tensor.
 const PROJECTIONS: [&str; 3] = [".attn.query.", ".attn.key.", ".attn.value."];
 const JOINED: &str = ".attn.c_attn.";
-/// The one dense weight that they keep as `[outputs, inputs]`.
-const HEAD: &str = "lm_head.weight";
 
 impl Architecture for Gpt2 {
     type Config = Gpt2Config;
+    /// All but the head, which `tidy` turns.
     const TURNS_DENSE: bool = false;
 
     fn accept(config: Value) -> Result<Value, String> {
@@ -189,16 +188,15 @@ impl Architecture for Gpt2 {
     }
 
     fn tidy(&self, weights: Weights) -> Weights {
+        let mut weights = weights.rename(|name| match name {
+            HEAD => name.into(),
+            _ => format!("transformer.{}", name.trim_start_matches("transformer.")),
+        });
+        if self.head.is_none() {
+            weights = without_tied_head(weights, "transformer.wte.weight");
+        }
         weights.flat_map(|name, x| {
-            let name = if name == HEAD {
-                name
-            } else {
-                format!("transformer.{}", name.trim_start_matches("transformer."))
-            };
-            if name.ends_with(".attn.bias")
-                || name.ends_with(".masked_bias")
-                || (name == HEAD && self.head.is_none())
-            {
+            if name.ends_with(".attn.bias") || name.ends_with(".masked_bias") {
                 Vec::new()
             } else if name.contains(JOINED)
                 && x.shape().last().is_some_and(|len| len.is_multiple_of(3))

@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use gradlo_core::bytes::Bytes;
 use gradlo_core::functional::type_of;
-use gradlo_core::{Error, ErrorKind, Result, Tensor, Tree};
+use gradlo_core::{Error, ErrorKind, Result, Tensor, Tree, Weights};
 use gradlo_nn::{Attention, KvCache, Mask, Mode, Norm, TransformerBlock};
 use serde_json::Value;
 
@@ -131,4 +132,15 @@ impl Pretrained for CausalLm {
     fn save_pretrained(&self, folder: impl AsRef<Path>) -> Result<()> {
         either!(self.save_pretrained(folder))
     }
+}
+
+pub(crate) const HEAD: &str = "lm_head.weight";
+
+/// The file of a tied model may hold the tokens' vectors a second time, as its head. A head with
+/// other values stays, and is reported as unexpected.
+pub(crate) fn without_tied_head(weights: Weights, tokens: &str) -> Weights {
+    let bytes = |name| Bytes::of(weights.get(name)?).ok();
+    let is_copy =
+        bytes(HEAD).is_some_and(|head| bytes(tokens).is_some_and(|tokens| *head == *tokens));
+    weights.flat_map(|name, x| (!is_copy || name != HEAD).then_some((name, x)))
 }

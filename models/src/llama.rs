@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::LanguageModel;
 use crate::config::{Others, Shared, activation, check_divides, check_sizes, require};
-use crate::language::{decode, length};
+use crate::language::{HEAD, decode, length, without_tied_head};
 use crate::pretrained::{Architecture, accept_types, pretrained, renamed};
 
 pub(crate) const FAMILY: [&str; 3] = ["llama", "mistral", "qwen2"];
@@ -278,10 +278,14 @@ impl Architecture for Llama {
     }
 
     fn tidy(&self, weights: Weights) -> Weights {
-        weights.flat_map(|name, x| match &name[..] {
-            "lm_head.weight" => self.head.as_ref().map(|_| (name, x)),
+        let weights = weights.flat_map(|name, x| match &name[..] {
+            HEAD => Some((name, x)),
             _ if name.ends_with(".inv_freq") => None,
             _ => Some((format!("model.{}", name.trim_start_matches("model.")), x)),
-        })
+        });
+        match self.head {
+            Some(_) => weights,
+            None => without_tied_head(weights, "model.embed_tokens.weight"),
+        }
     }
 }

@@ -22,7 +22,9 @@ stored: dict[str, Tensor] = {}
 
 def store(name: str, x: Tensor) -> None:
     dtype = torch.float32 if x.is_floating_point() else x.dtype
-    stored[name] = x.detach().to(torch.int32 if dtype == torch.int64 else dtype).contiguous().clone()
+    stored[name] = (
+        x.detach().to(torch.int32 if dtype == torch.int64 else dtype).contiguous().clone()
+    )
 
 
 def normal(*shape: int) -> Tensor:
@@ -262,8 +264,9 @@ def gan() -> None:
     parts = under("generator", g_parts) | under("critic", d_parts)
     for path, (x, turn) in parts.items():
         store(f"gan.before.{path}", turn(x))
-    g_adam = torch.optim.Adam(generator.parameters(), 0.02, (0.5, 0.999))
-    d_adam = torch.optim.Adam(critic.parameters(), 0.01, (0.5, 0.999))
+    # The gradient of one bias is zero but for rounding, which a small epsilon would blow up.
+    g_adam = torch.optim.Adam(generator.parameters(), 0.02, (0.5, 0.999), 1e-3)
+    d_adam = torch.optim.Adam(critic.parameters(), 0.01, (0.5, 0.999), 1e-3)
     noises, reals, history = normal(4, 16, 3), normal(4, 16, 2), []
     for noise, real in zip(noises, reals, strict=True):
         d_adam.zero_grad()

@@ -114,3 +114,16 @@ fn main() -> anyhow::Result<ExitCode> {
     }
     Ok(stop.exit_code())
 }
+
+#[test]
+fn the_arithmetic_is_that_of_maxtexts_formula() {
+    use gradlo::models::{Llama, LlamaConfig};
+    let config = LlamaConfig { num_key_value_heads: Some(8), ..LlamaConfig::default() };
+    let model = eval_shape(|| CausalLm::Llama(Llama::new(&mut Rng::new(0), &config)));
+    let [s, e, f, a, h, k, d, l, v] = [2048, 4096, 11_008, 2, 32, 8, 128, 32, 32_000];
+    let layer = 2 * s * e * f * (a + 1)
+        + 2 * s * e * (h + 2 * k) * d
+        + 2 * s * e * h * d
+        + 2 * s * s * h * d;
+    assert_eq!(s * flops_per_token(&model, s), 3 * (l * layer + 2 * s * e * v));
+}

@@ -1,26 +1,15 @@
 //! IDX files as they are found, and as they go wrong.
 
-use std::io::Write;
 use std::path::Path;
 
 use gradlo::datasets::Idx;
 use gradlo::prelude::*;
 
+use crate::{folder, gzip};
+
 fn idx(shape: &[u32], values: &[u8]) -> Vec<u8> {
     let sizes = shape.iter().flat_map(|size| size.to_be_bytes());
     [0, 0, 8, shape.len() as u8].into_iter().chain(sizes).chain(values.iter().copied()).collect()
-}
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder.write_all(bytes).unwrap();
-    encoder.finish().unwrap()
-}
-
-fn folder(files: &[(&str, &[u8])]) -> tempfile::TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    files.iter().for_each(|(name, bytes)| std::fs::write(folder.path().join(name), bytes).unwrap());
-    folder
 }
 
 fn read(bytes: &[u8]) -> Result<Idx, String> {
