@@ -277,6 +277,13 @@ impl Architecture for ResNet {
             (!is_count).then(|| (from_timm(&name).map_or(name, |path| self.their_name(&path)), x))
         })
     }
+
+    fn untidy(weights: Weights) -> Weights {
+        weights.flat_map(|name, x| {
+            let count = name.strip_suffix("running_var").map(|norm| format!("{norm}num_batches_tracked"));
+            count.map(|count| (count, Tensor::new(0i64))).into_iter().chain([(name, x)])
+        })
+    }
 }
 
 /// Our path for one of `timm`'s names.

@@ -100,6 +100,9 @@ fn language_models_match_transformers() {
         let (model, theirs) =
             (CausalLm::from_pretrained(name).unwrap(), python("language_model", &[&name]));
         assert_within_a_thousandth(&run_and_read_back(&model, &theirs, logits), &theirs, name);
+        let whole = theirs.clone().within("whole");
+        let found = jit(|model: &CausalLm| logits(model, &whole).log_softmax(-1)).call(&model);
+        assert_within_a_thousandth(&found.unwrap(), &whole, "with its 64 more tokens");
         let tokens = |name| {
             values(theirs.get(name).unwrap())
                 .into_iter()
@@ -108,7 +111,7 @@ fn language_models_match_transformers() {
         };
         let generator = Generator::new(model);
         let found: Vec<_> = generator
-            .generate(&tokens("prompt"), 64, Sampling::greedy())
+            .generate(&tokens("tokens"), 64, Sampling::greedy())
             .unwrap()
             .map(Result::unwrap)
             .collect();

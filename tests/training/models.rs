@@ -31,7 +31,7 @@ fn check<M: Pretrained>(name: &str, forward: impl Fn(&M, &mut Mode) -> Tensor + 
     let (ours, theirs) = (Weights::open(&saved).unwrap(), Weights::open(folder(name)).unwrap());
     for (key, x) in ours.iter() {
         let same = theirs.get(key).or(theirs.get(&format!("bert.{key}"))).unwrap();
-        assert_trees_close(x, &same.cast(DType::F32), 0.0, key);
+        assert_trees_close(x, &same.cast(x.dtype()), 0.0, key);
     }
     model
 }
