@@ -79,20 +79,32 @@ pub fn check_labels(operation: &str, labels: &Tensor, classes: usize, ignored: O
     ops::check_labels_but(labels, classes, ignored.map(i128::from)).or_panic(operation);
 }
 
-/// The axes along which `x` differs because they split the batch.
-fn batch_axes(x: &Tensor) -> AxisSet {
-    graph::scope().map_or(AxisSet::NONE, |scope| scope.batch_axes & x.ty().varying)
-}
+/// The devices that hold other parts of the batch than this one.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchDevices(AxisSet);
 
-/// The mean of floats over the devices that hold other parts of the batch.
-#[track_caller]
-pub fn batch_mean(x: &Tensor) -> Tensor {
-    x.mean_across(batch_axes(x))
-}
+impl BatchDevices {
+    /// Those on which `x` differs.
+    pub fn of(x: &Tensor) -> Self {
+        Self(graph::scope().map_or(AxisSet::NONE, |scope| scope.batch_axes & x.ty().varying))
+    }
 
-/// The number of devices that [`batch_mean`] covers.
-pub fn batch_devices(x: &Tensor) -> usize {
-    graph::scope().map_or(1, |scope| scope.mesh.count(batch_axes(x)))
+    /// Only those that have the same `weight`. The others have other channels, or another model.
+    #[must_use]
+    pub fn sharing(self, weight: &Tensor) -> Self {
+        Self(self.0 - weight.ty().varying)
+    }
+
+    /// How many there are, with this one.
+    pub fn count(self) -> usize {
+        graph::scope().map_or(1, |scope| scope.mesh.count(self.0))
+    }
+
+    /// The mean of floats over them.
+    #[track_caller]
+    pub fn mean(self, x: &Tensor) -> Tensor {
+        x.widen(self.0).mean_across(self.0)
+    }
 }
 
 /// How a parameter is split over the devices. Its methods take tensors of the parameter's shape.
@@ -122,8 +134,16 @@ impl Shard {
 
     /// The sum of all elements of all shards.
     pub fn sum(&self, x: &Tensor) -> Tensor {
-        let axes = self.cuts.iter().map(|&(_, _, over)| over).collect();
-        x.sum().widen(axes).all_reduce(axes)
+        x.sum().widen(self.axes()).all_reduce(self.axes())
+    }
+
+    /// The mean over the shards of floats of any shape.
+    pub fn mean_across(&self, x: &Tensor) -> Tensor {
+        x.widen(self.axes()).mean_across(self.axes())
+    }
+
+    fn axes(&self) -> AxisSet {
+        self.cuts.iter().map(|&(_, _, over)| over).collect()
     }
 
     /// All shards, joined.

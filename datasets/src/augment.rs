@@ -55,9 +55,8 @@ impl Augment {
         let change = |((target, source), draws): ((&mut [u8], &[u8]), &mut Draws)| {
             let is_flipped = draws.below(2) == 1 && self.flips;
             let [down, right] = [(); 2].map(|()| draws.below(2 * reach + 1));
-            let moved = |at: usize, by, len| {
-                (at + by as usize).checked_sub(reach).filter(|&from| from < len)
-            };
+            let moved =
+                |at: usize, by: usize, len| (at + by).checked_sub(reach).filter(|&from| from < len);
             for (y, target) in target.chunks_exact_mut(row).enumerate() {
                 let Some(from) = moved(y, down, height) else { continue };
                 for (x, target) in target.chunks_exact_mut(pixel).enumerate() {

@@ -17,8 +17,8 @@ const UNREADABLE: [&str; 6] = ["tif", "tiff", "heic", "heif", "avif", "jxl"];
 /// Images in a folder for each class, as `cat/1.jpg` and `dog/more/2.PNG`. It needs the feature
 /// `images`.
 ///
-/// The classes are the folders that have images, in the order of their names. Hidden entries and
-/// files that are no images are passed over. A batch is decoded on all cores.
+/// The classes are the folders that have images or are empty, in the order of their names. Hidden
+/// entries and files that are no images are passed over. A batch is decoded on all cores.
 #[derive(Clone, Debug)]
 pub struct ImageFolder {
     size: ImageSize,
@@ -33,7 +33,7 @@ impl ImageFolder {
         for folder in entries(root)?.into_iter().filter(|path| path.is_dir()) {
             let mut own = Vec::new();
             collect(&folder, &mut vec![root.canonicalize()?], &mut own)?;
-            if !own.is_empty() {
+            if !own.is_empty() || entries(&folder)?.is_empty() {
                 files.extend(own.into_iter().map(|file| (file, classes.len() as i32)));
                 classes.push(folder.file_name().unwrap_or_default().to_string_lossy().into());
             }

@@ -19,17 +19,18 @@ pub fn map_npy(path: impl AsRef<Path>) -> Result<Tensor> {
     gradlo_core::Tree::wait(&tensor).map(|()| tensor)
 }
 
+pub(crate) const MARK: &[u8] = b"\x93NUMPY";
 const CUT_SHORT: &str = "it is cut short: get it anew";
 
 fn parse(file: &Bytes) -> Result<Tensor, String> {
-    let (start, len): (usize, _) = match file.strip_prefix(b"\x93NUMPY") {
+    let (start, len): (usize, _) = match file.strip_prefix(MARK) {
         Some(&[1, _, a, b, ..]) => (10, u32::from_le_bytes([a, b, 0, 0])),
         Some(&[2 | 3, _, a, b, c, d, ..]) => (12, u32::from_le_bytes([a, b, c, d])),
         Some(&[version @ (0 | 4..), ..]) => {
             return Err(format!("its version {version} is not known"));
         }
         Some(_) => return Err(CUT_SHORT.into()),
-        None if b"\x93NUMPY".starts_with(file) => return Err(CUT_SHORT.into()),
+        None if MARK.starts_with(file) => return Err(CUT_SHORT.into()),
         None if file.starts_with(b"PK") => return Err("it is an .npz archive: unzip it".into()),
         None => return Err("it is not an .npy file".into()),
     };

@@ -50,6 +50,9 @@ impl Tokens {
     /// A text, each of whose bytes is a token. A byte order mark of UTF-8 is left out.
     pub fn text(path: impl AsRef<Path>, length: usize) -> Result<Self> {
         let file = Bytes::map(path.as_ref())?;
+        if file.starts_with(b"\xff\xfe") || file.starts_with(b"\xfe\xff") {
+            return Err(unreadable(path.as_ref(), "it is UTF-16: save it as UTF-8"));
+        }
         let start = if file.starts_with("\u{feff}".as_bytes()) { 3 } else { 0 };
         Self::of(file.slice(start..file.len()), DType::U8, length)
             .map_err(|cause| unreadable(path.as_ref(), cause))
@@ -57,8 +60,11 @@ impl Tokens {
 
     /// A file of nothing but little-endian integers of `dtype`, as NumPy's `tofile` writes it.
     pub fn binary(path: impl AsRef<Path>, dtype: DType, length: usize) -> Result<Self> {
-        Self::of(Bytes::map(path.as_ref())?, dtype, length)
-            .map_err(|cause| unreadable(path.as_ref(), cause))
+        let (path, file) = (path.as_ref(), Bytes::map(path.as_ref())?);
+        if file.starts_with(crate::npy::MARK) {
+            return Err(unreadable(path, "it is an .npy file: open it with map_npy"));
+        }
+        Self::of(file, dtype, length).map_err(|cause| unreadable(path, cause))
     }
 
     fn of(bytes: Bytes, dtype: DType, length: usize) -> Result<Self, String> {

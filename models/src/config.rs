@@ -52,7 +52,8 @@ pub(crate) fn require(others: &Others, usual: &[(&str, Value)]) -> Result<(), St
         let found = others.get(*key).filter(|found| !found.is_null() && *found != usual)?;
         Some(format!("gradlo lacks `{key}`: {found}"))
     };
-    usual.iter().find_map(differs).map_or(Ok(()), Err)
+    let for_all = [("quantization_config", Value::Null)];
+    usual.iter().chain(&for_all).find_map(differs).map_or(Ok(()), Err)
 }
 
 /// Checks the numbers that layers would panic at. The limits keep a wrong config from taking long.

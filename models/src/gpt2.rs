@@ -125,6 +125,7 @@ impl Architecture for Gpt2 {
         check_divides(c.n_embd, c.n_head)?;
         activation(&c.activation_function)?;
         let usual = [
+            ("is_causal", true),
             ("scale_attn_weights", true),
             ("scale_attn_by_inverse_layer_idx", false),
             ("add_cross_attention", false),

@@ -42,7 +42,7 @@ pub struct LlamaConfig {
     pub mlp_bias: bool,
     pub initializer_range: f64,
     pub tie_word_embeddings: bool,
-    /// All other entries. Of `rope_parameters` or `rope_scaling`, the types `linear` and `llama3`
+    /// All other entries. Of `rope_scaling`, the types `linear` and `llama3`
     /// are known.
     #[serde(flatten)]
     pub others: Others,
@@ -83,17 +83,14 @@ impl LlamaConfig {
     }
 
     fn rotary(&self) -> Result<Rotary, String> {
-        let given = ["rope_scaling", "rope_parameters"]
-            .map(|key| self.others.get(key).filter(|rope| !rope.is_null()));
-        let rope = given[0].or(given[1]).unwrap_or(&Value::Null);
+        let rope = self.others.get("rope_scaling").unwrap_or(&Value::Null);
         let number = |key: &str| {
             rope[key]
                 .as_f64()
                 .filter(|x| *x > 0.0)
                 .ok_or(format!("the rope needs a positive `{key}`"))
         };
-        let (base, size) =
-            (rope["rope_theta"].as_f64().unwrap_or(self.rope_theta), self.head_size());
+        let (base, size) = (self.rope_theta, self.head_size());
         if !size.is_multiple_of(2)
             || base <= 0.0
             || number("partial_rotary_factor").is_ok_and(|share| share != 1.0)
@@ -184,8 +181,20 @@ impl LanguageModel for Llama {
 impl Architecture for Llama {
     type Config = LlamaConfig;
 
+    /// `transformers` 5 keeps the rope in one entry. Both it and version 4 read the older two.
     fn accept(config: Value) -> Result<Value, String> {
-        accept_types(config, &FAMILY)
+        let mut config = accept_types(config, &FAMILY)?;
+        let given =
+            ["rope_scaling", "rope_parameters"].map(|key| config.as_object_mut()?.remove(key));
+        if let Some(Value::Object(mut rope)) =
+            given.into_iter().flatten().find(|rope| !rope.is_null())
+        {
+            if let Some(base) = rope.remove("rope_theta") {
+                config["rope_theta"] = base;
+            }
+            config["rope_scaling"] = rope.into();
+        }
+        Ok(config)
     }
 
     fn check(c: &LlamaConfig) -> Result<(), String> {
@@ -204,11 +213,14 @@ impl Architecture for Llama {
         activation(&c.hidden_act)?;
         c.rotary()?;
         let usual = [
+            ("is_causal", true.into()),
             ("use_sliding_window", false.into()),
             ("rope_interleaved", false.into()),
             ("partial_rotary_factor", 1.0.into()),
+            ("rope_parameters", Value::Null),
         ];
-        require(&c.others, &usual).and(require(&c.others, &[("quantization_config", Value::Null)]))
+        accept_types(serde_json::json!({"model_type": c.model_type}), &FAMILY)?;
+        require(&c.others, &usual)
     }
 
     fn build(rng: &mut Rng, c: &LlamaConfig) -> Self {
@@ -237,7 +249,11 @@ impl Architecture for Llama {
             norm: norm(),
             head: (!c.tie_word_embeddings)
                 .then(|| Linear::new(rng, width, c.vocab_size).without_bias()),
-            config: Shared::new(c),
+            // The classes of `transformers` differ in their default.
+            config: Shared::new(&LlamaConfig {
+                num_key_value_heads: Some(c.kv_heads()),
+                ..c.clone()
+            }),
         };
         Init::Normal(c.initializer_range).apply(&mut model, rng, Select::matrices());
         model

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use gradlo_core::bytes::replace_file;
+use gradlo_core::functional::check_alike;
 use gradlo_core::{DType, Error, ErrorKind, Result, Rng, Tensor, Tree, Weights, eval_shape};
-use gradlo_nn::{Conv, Linear, merge_lora};
+use gradlo_nn::{Conv, Dropout, Linear, merge_lora};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -138,15 +139,19 @@ pub(crate) fn save<A: Architecture>(model: &A, folder: &Path) -> Result<()> {
     const SHARD_BYTES: usize = 5_000_000_000;
     let mut model = model.duplicate();
     merge_lora(&mut model);
-    let (mut described, ours) =
-        (eval_shape(|| A::build(&mut Rng::new(0), model.own_config())), expected(&model));
-    described.fit_to(&ours);
-    ours.check_fit(&expected(&described)).map_err(|error| {
-        let advice = "Save it with Weights instead";
-        Error::new(
-            ErrorKind::Usage,
-            format!("the model is no longer the one of its config. {advice}: {error}"),
-        )
+    let mut described = eval_shape(|| A::build(&mut Rng::new(0), model.own_config()));
+    described.fit_to(&expected(&model));
+    let [described, actual] = [&described, &model].map(|model| {
+        let mut plain = eval_shape(|| model.cast_params(DType::F32));
+        plain.unfreeze("*");
+        plain.update_parts(|_, dropout: &mut Dropout| *dropout = Dropout::default());
+        plain
+    });
+    check_alike(&described, &actual).map_err(|how| {
+        let mistake = format!(
+            "the model is no longer the one of its config: {how}. Save it with Weights instead"
+        );
+        Error::new(ErrorKind::Usage, mistake)
     })?;
     let (kind, class) = model.class();
     let mut config = serde_json::to_value(model.own_config()).expect("a config is plain data");

@@ -280,7 +280,8 @@ impl Architecture for ResNet {
 
     fn untidy(weights: Weights) -> Weights {
         weights.flat_map(|name, x| {
-            let count = name.strip_suffix("running_var").map(|norm| format!("{norm}num_batches_tracked"));
+            let count =
+                name.strip_suffix("running_var").map(|norm| format!("{norm}num_batches_tracked"));
             count.map(|count| (count, Tensor::new(0i64))).into_iter().chain([(name, x)])
         })
     }

@@ -1,9 +1,10 @@
 //! The norm that takes its statistics from the batch.
 
-use gradlo_core::functional::{batch_devices, batch_mean, type_of, widened};
+use gradlo_core::functional::{BatchDevices, type_of, widened};
 use gradlo_core::{Param, Tensor, Tree, one_program};
 
 use crate::Mode;
+use crate::mode::Slot;
 use crate::norm::{check, identity, scaled};
 
 /// `(x − mean) / √(variance + epsilon) · weight + bias` for each channel of `[batch, …, channels]`.
@@ -23,6 +24,7 @@ pub struct BatchNorm {
     pub running_var: Tensor,
     momentum: f64,
     epsilon: f64,
+    pub(crate) slot: Slot,
 }
 
 impl BatchNorm {
@@ -31,7 +33,15 @@ impl BatchNorm {
     pub fn new(channels: usize) -> Self {
         let (weight, bias) = identity(channels);
         let (running_mean, running_var) = (Tensor::zeros([channels]), Tensor::ones([channels]));
-        Self { weight, bias, running_mean, running_var, momentum: 0.1, epsilon: 1e-5 }
+        Self {
+            weight,
+            bias,
+            running_mean,
+            running_var,
+            momentum: 0.1,
+            epsilon: 1e-5,
+            slot: Slot(None),
+        }
     }
 
     /// The share of each new batch in the running statistics. Flax's momentum is 1 minus this.
@@ -69,7 +79,8 @@ impl BatchNorm {
     /// The mean and the variance of the batch, which also move the running ones.
     #[track_caller]
     fn measure(&self, x: &Tensor, running: &mut [Tensor; 2]) -> [Tensor; 2] {
-        let count = (x.shape()[..x.ndim() - 1].iter().product::<usize>() * batch_devices(x)) as f64;
+        let devices = BatchDevices::of(x).sharing(&self.weight);
+        let count = (x.shape()[..x.ndim() - 1].iter().product::<usize>() * devices.count()) as f64;
         assert!(
             count > 1.0,
             "BatchNorm: training needs more than one value for each channel, and got {}. Use a \
@@ -77,13 +88,15 @@ impl BatchNorm {
             type_of(x)
         );
         let axes: Vec<_> = (0..x.ndim() as isize - 1).collect();
-        let mean = batch_mean(&x.mean_along(&axes[..]));
-        let variance = batch_mean(&(x - &mean).square().mean_along(&axes[..]));
+        let mean = devices.mean(&x.mean_along(&axes[..]));
+        let variance = devices.mean(&(x - &mean).square().mean_along(&axes[..]));
         for (old, new) in
             running.iter_mut().zip([mean.clone(), &variance * (count / (count - 1.0))])
         {
-            *old = &*old * (1.0 - self.momentum)
+            let moved = &*old * (1.0 - self.momentum)
                 + new.stop_gradient().cast(old.dtype()) * self.momentum;
+            // A batch that overflows may be skipped, and must then leave no trace.
+            *old = variance.is_finite().select(moved, &*old);
         }
         [mean, variance]
     }

@@ -1,6 +1,6 @@
 //! Cross-entropy with label smoothing, class weights and ignored targets.
 
-use gradlo_core::functional::{batch_mean, check_labels, rows, type_of, widened};
+use gradlo_core::functional::{BatchDevices, check_labels, rows, type_of, widened};
 use gradlo_core::{DType, Tensor, one_program};
 
 use crate::cross_entropy;
@@ -59,8 +59,9 @@ impl CrossEntropy {
     pub fn mean(&self, logits: &Tensor, labels: &Tensor) -> Tensor {
         one_program!({
             let (losses, weights) = self.losses_and_weights(logits, labels);
-            let count = batch_mean(&weights.sum());
-            batch_mean(&losses.sum()) / count.equal(0).select(1, &count)
+            let devices = BatchDevices::of(&losses);
+            let count = devices.mean(&weights.sum());
+            devices.mean(&losses.sum()) / count.equal(0).select(1, &count)
         })
     }
 

@@ -14,20 +14,20 @@ pub struct Lora {
     pub down: Param,
     /// `[rank, outputs]`.
     pub up: Param,
-    /// alpha / rank.
-    pub scale: f64,
+    /// alpha / rank, as a scalar. It is a tensor so that it is saved with the other two.
+    pub scale: Tensor,
 }
 
 impl Lora {
     #[track_caller]
     pub(crate) fn forward(&self, x: &Tensor) -> Tensor {
-        let low = dense(x, &self.down.cast(x.dtype()), None) * self.scale;
+        let low = dense(x, &self.down.cast(x.dtype()), None) * self.scale.cast(x.dtype());
         dense(&low, &self.up.cast(x.dtype()), None)
     }
 }
 
-/// Gives each chosen [`Linear`] an f32 adapter of `rank`, and freezes all of the model but its
-/// adapters. They start at zero, so the model computes what it did.
+/// Gives each chosen [`Linear`] an f32 adapter of `rank`. They start at zero, so the model computes
+/// what it did. The first call freezes all else: [unfreeze](Tree::unfreeze) a new head after it.
 ///
 /// ```
 /// # use gradlo::{nn, prelude::*};
@@ -50,10 +50,17 @@ pub fn add_lora(
     let chosen = which.into().among("add_lora", weights);
     assert!(chosen.contains(&true), "add_lora: no Linear of the model was chosen");
     for ((path, layer), &is_chosen) in layers.iter().zip(&chosen) {
+        let is_single = layer.weight.ndim() == 2;
+        assert!(
+            is_single || !is_chosen,
+            "add_lora: `{path}` is a stack: add adapters before stacking"
+        );
         let is_free = !is_chosen || layer.lora.is_none();
         assert!(is_free, "add_lora: `{path}` has an adapter already: call merge_lora first");
     }
-    model.freeze("*");
+    if layers.iter().all(|(_, layer)| layer.lora.is_none()) {
+        model.freeze("*");
+    }
     let mut chosen = chosen.into_iter();
     model.update_parts(|_, layer: &mut Linear| {
         if chosen.next() == Some(true) {
@@ -62,9 +69,8 @@ pub fn add_lora(
             let [down, up] =
                 [Init::LecunNormal.draw(rng, [inputs, rank]), Tensor::zeros([rank, outputs])]
                     .map(|values| Param::new(values.cast(dtype)));
-            layer.lora = Some(Lora { down, up, scale: alpha / rank as f64 });
+            layer.lora = Some(Lora { down, up, scale: ((alpha / rank as f64) as f32).into() });
         }
-        layer.lora.iter_mut().for_each(|lora| lora.unfreeze("*"));
     });
 }
 
@@ -74,7 +80,8 @@ pub fn merge_lora(model: &mut impl Tree) {
         if let Some(Lora { down, up, scale }) = lora.take() {
             weight.set(one_program!({
                 let wide = widened(weight);
-                let change = down.cast(wide.dtype()).matmul(&up.cast(wide.dtype())) * scale;
+                let change = down.cast(wide.dtype()).matmul(&up.cast(wide.dtype()))
+                    * scale.cast(wide.dtype());
                 (wide + change).cast(weight.dtype())
             }));
         }

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use gradlo_core::functional::identity;
+use gradlo_core::tree::{Walk, WalkMut};
 use gradlo_core::{Rng, Tensor, Tree};
 
 use crate::BatchNorm;
 
 /// Tells layers whether they are being trained. A model hands it to those that ask for it.
 ///
-/// It is a tree, so it can be lent to `remat`, `scan` and `cond`.
+/// It is a tree, so it can be lent to `remat`, `scan` and `cond`. It has no clone, which would
+/// repeat its draws and lose its statistics.
 ///
 /// ```
 /// # use gradlo::{nn::{BatchNorm, Dropout}, prelude::*};
@@ -29,19 +31,36 @@ use crate::BatchNorm;
 /// let y = net.forward(&x, &mut Mode::eval());
 /// # Ok::<(), gradlo::Error>(())
 /// ```
-#[derive(Clone, Debug, Tree)]
+#[derive(Debug, Tree)]
 #[tree(crate = gradlo_core)]
 pub struct Mode {
     training: Option<Training>,
 }
 
-#[derive(Clone, Debug, Tree)]
+#[derive(Debug, Tree)]
 #[tree(crate = gradlo_core)]
 struct Training {
     rng: Rng,
-    /// The running mean and variance of each batch norm, by the identity of its weight. That stays
-    /// the same in the copies of the model that transformations make.
+    /// The running mean and variance of each batch norm, by the identity of its weight.
     statistics: BTreeMap<u64, [Tensor; 2]>,
+}
+
+/// Where a batch norm finds its statistics in the mode. Only the model that [`Mode::train`] lends
+/// has it, and the copies that are made from that: a clone from before has the same weight, and is
+/// another network.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slot(pub Option<u64>);
+
+impl Tree for Slot {
+    fn visit<'tree>(&'tree self, walk: &mut Walk<'tree>) {
+        walk.tag(self.0);
+    }
+
+    fn visit_mut(&mut self, _: &mut WalkMut) {}
+
+    fn duplicate(&self) -> Self {
+        *self
+    }
 }
 
 impl Mode {
@@ -62,12 +81,16 @@ impl Mode {
     ) -> R {
         // It refuses clones of one layer, which would share their statistics.
         model.named_params();
-        let running = |(_, norm): (_, &BatchNorm)| {
-            (identity(&norm.weight), [norm.running_mean.clone(), norm.running_var.clone()])
-        };
-        let statistics = model.named_parts().into_iter().map(running).collect();
+        let (mut lent, mut statistics) = (model.duplicate(), BTreeMap::new());
+        lent.update_parts(|_, norm: &mut BatchNorm| {
+            norm.slot = Slot(Some(identity(&norm.weight)));
+            statistics.insert(
+                identity(&norm.weight),
+                [norm.running_mean.clone(), norm.running_var.clone()],
+            );
+        });
         let mut mode = Self { training: Some(Training { rng: rng.split(), statistics }) };
-        let result = function(model, &mut mode);
+        let result = function(&lent, &mut mode);
         let Some(Training { mut statistics, .. }) = mode.training else {
             panic!(
                 "Mode::train: the function has replaced its mode. Pass `&mut Mode::eval()` instead"
@@ -93,8 +116,8 @@ impl Mode {
 
     #[track_caller]
     pub(crate) fn statistics_of(&mut self, norm: &BatchNorm) -> Option<&mut [Tensor; 2]> {
-        let running = self.training.as_mut()?.statistics.get_mut(&identity(&norm.weight));
-        let Some(running) = running else {
+        let statistics = &mut self.training.as_mut()?.statistics;
+        let Some(running) = norm.slot.0.and_then(|slot| statistics.get_mut(&slot)) else {
             panic!(
                 "BatchNorm: this layer is no part of the model that Mode::train was given, so its \
                  statistics would be lost. Give it a tree with both networks, or run this one \

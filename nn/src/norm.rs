@@ -1,6 +1,6 @@
 //! Norms that treat each example alone. They compute in at least f32, and return the input's dtype.
 
-use gradlo_core::functional::{type_of, widened};
+use gradlo_core::functional::{Shard, type_of, widened};
 use gradlo_core::{KeepDims, Param, Tensor, Tree, one_program};
 
 /// What [`LayerNorm`] and [`RmsNorm`] share, so that a block can have either.
@@ -47,7 +47,7 @@ impl LayerNorm {
     pub fn forward(&self, x: &Tensor) -> Tensor {
         check("LayerNorm", x, &self.weight, 1);
         one_program!({
-            let y = standardized(&widened(x), &[-1], self.epsilon);
+            let y = standardized(&widened(x), along_width(&self.weight), self.epsilon);
             scaled(&y, &self.weight, self.bias.as_ref()).cast(x.dtype())
         })
     }
@@ -74,7 +74,7 @@ impl RmsNorm {
     pub fn forward(&self, x: &Tensor) -> Tensor {
         check("RmsNorm", x, &self.weight, 1);
         one_program!({
-            let y = with_unit_squares(&widened(x), &[-1], self.epsilon);
+            let y = with_unit_squares(&widened(x), along_width(&self.weight), self.epsilon);
             scaled(&y, &self.weight, None).cast(x.dtype())
         })
     }
@@ -112,7 +112,11 @@ impl GroupNorm {
         let places = x.shape()[1..x.ndim() - 1].iter().product();
         let grouped = [x.shape()[0], places, self.weight.size() / self.group_size, self.group_size];
         one_program!({
-            let y = standardized(&widened(x).reshape(grouped), &[1, 3], self.epsilon);
+            let y = standardized(
+                &widened(x).reshape(grouped),
+                |x| x.mean_along(KeepDims([1, 3])),
+                self.epsilon,
+            );
             scaled(&y.reshape(x.shape()), &self.weight, Some(&self.bias)).cast(x.dtype())
         })
     }
@@ -160,12 +164,17 @@ pub(crate) fn check(name: &str, x: &Tensor, weight: &Tensor, rank: usize) {
     );
 }
 
-fn standardized(x: &Tensor, axes: &[isize], epsilon: f64) -> Tensor {
-    with_unit_squares(&(x - x.mean_along(KeepDims(axes))), axes, epsilon)
+/// The mean along the last axis, with the parts of other devices if `weight` is split.
+fn along_width(weight: &Param) -> impl Fn(&Tensor) -> Tensor {
+    |x| Shard::of(weight).mean_across(&x.mean_along(KeepDims(-1)))
 }
 
-fn with_unit_squares(x: &Tensor, axes: &[isize], epsilon: f64) -> Tensor {
-    x * (x.square().mean_along(KeepDims(axes)) + epsilon).rsqrt()
+fn standardized(x: &Tensor, mean: impl Fn(&Tensor) -> Tensor, epsilon: f64) -> Tensor {
+    with_unit_squares(&(x - mean(x)), mean, epsilon)
+}
+
+fn with_unit_squares(x: &Tensor, mean: impl Fn(&Tensor) -> Tensor, epsilon: f64) -> Tensor {
+    x * (mean(&x.square()) + epsilon).rsqrt()
 }
 
 pub(crate) fn scaled(x: &Tensor, weight: &Tensor, bias: Option<&Param>) -> Tensor {

@@ -40,6 +40,14 @@ impl Link {
         Self { name: T::NAME.into(), transform: Box::new(transform), only, chosen: Vec::new() }
     }
 
+    /// Adds its first parameter and the number of others to its name, so that a checkpoint cannot
+    /// hand one group the settings of another.
+    pub fn name_its_group(&mut self, updates: &[Update]) {
+        if let [first, others @ ..] = &self.own(updates).1[..] {
+            self.name = format!("{}({}+{})", self.name, first.path, others.len());
+        }
+    }
+
     fn own(&self, updates: &[Update]) -> (Vec<usize>, Vec<Update>) {
         let all = updates.iter().cloned().enumerate();
         all.filter(|(at, _)| self.chosen.get(*at) != Some(&false)).unzip()
@@ -58,13 +66,16 @@ impl Clone for Link {
     }
 }
 
-/// As a tree it names its links, so adding one without state moves no other's tensors.
+/// As a tree it names its links, so their order has no part in a checkpoint.
 #[derive(Clone, Default)]
 pub(crate) struct Chain(pub Vec<Link>);
 
 #[track_caller]
 pub(crate) fn choose(which: &Select, updates: &[Update]) -> Vec<bool> {
-    which.among("Optimizer::new", updates.iter().map(|update| (&update.path[..], &update.param)))
+    which.among(
+        "Optimizer::new, of the parameters that are not frozen",
+        updates.iter().map(|update| (&update.path[..], &update.param)),
+    )
 }
 
 impl Chain {
@@ -72,12 +83,13 @@ impl Chain {
     pub fn start(&mut self, updates: &[Update]) {
         let mut earlier = Vec::new();
         for link in &mut self.0 {
+            if let Some(only) = link.only.take() {
+                link.chosen = choose(&only, updates);
+                link.name_its_group(updates);
+            }
             earlier.push(link.name.clone());
             if let count @ 2.. = earlier.iter().filter(|name| **name == link.name).count() {
                 link.name = format!("{}_{count}", link.name);
-            }
-            if let Some(only) = link.only.take() {
-                link.chosen = choose(&only, updates);
             }
             let (_, own) = link.own(updates);
             link.transform.start(&own);

@@ -1,7 +1,9 @@
 //! Dynamic loss scaling, which keeps small f16 gradients from rounding to zero.
 
 use gradlo_core::functional::widened;
-use gradlo_core::{Borrowed, Collectives, Loss, Tensor, Tree, one_program, value_and_grad};
+use gradlo_core::{Borrowed, Collectives, DType, Loss, Tensor, Tree, one_program, value_and_grad};
+
+use crate::optimizer::trained;
 
 /// Scales the loss up and its gradients down again. The scale halves when a gradient is not finite,
 /// and doubles after a run of finite ones, as in PyTorch. bf16 needs none of this.
@@ -55,6 +57,14 @@ impl LossScale {
         at: B,
         function: impl FnOnce(B::Lent<'_>) -> L,
     ) -> (L, B::Tree) {
+        let point = at.copy();
+        for (path, param) in trained(&point) {
+            assert!(
+                param.dtype() != DType::F16,
+                "LossScale: `{path}` is f16, so its gradient would round to zero after all. Keep \
+                 the weights in f32, and call cast_params inside the function"
+            );
+        }
         one_program!({
             let ((_, result), scaled) = value_and_grad(at, |at| {
                 let result = function(at);

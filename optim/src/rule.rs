@@ -90,9 +90,10 @@ impl Rule {
     /// Adds [`Momentum`] to the chain, or changes the momentum that it has.
     #[track_caller]
     pub fn momentum(self, momentum: f64) -> Self {
-        let has_one = gradlo_core::Tree::named_parts::<Hyper>(&self.chain)
-            .iter()
-            .any(|(path, _)| path.ends_with(".momentum"));
+        let settings = gradlo_core::Tree::named_parts::<Hyper>(&self.chain);
+        let has = |name| settings.iter().any(|(path, _)| path.ends_with(name));
+        let has_one = has(".momentum");
+        assert!(has_one || !has(".beta1"), "momentum: this rule has its own: set it with betas");
         if has_one { self.set("momentum", momentum) } else { self.then(Momentum::new(momentum)) }
     }
 
@@ -168,6 +169,9 @@ impl Rule {
             link.chosen = choose(&which, updates);
             for (chosen, free) in link.chosen.iter_mut().zip(&mut free) {
                 (*chosen, *free) = (*chosen && *free, *free && !*chosen);
+            }
+            if at > 0 {
+                link.name_its_group(updates);
             }
             // The general rate stays even at 0, so that it can be set later.
             if at == 0 || rate.tensor().item::<f64>().is_ok_and(|rate| rate > 0.0) {

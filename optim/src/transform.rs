@@ -109,9 +109,12 @@ impl Hyper {
 
     #[track_caller]
     pub(crate) fn set(&mut self, value: f64) {
-        let dtype = self.value.dtype();
-        *self = Self::checked(value, self.is_share);
-        self.narrow(dtype);
+        let old = std::mem::replace(self, Self::checked(value, self.is_share)).value;
+        self.narrow(old.dtype());
+        // A stack of optimizers has one for each.
+        if old.ndim() > 0 {
+            self.value = self.value.broadcast_to(old.shape());
+        }
     }
 
     /// This happens on the host, since not every device has f64.
@@ -192,7 +195,12 @@ impl Tree for PerParam {
 pub(crate) fn set_hyper(tree: &mut impl Tree, name: &str, value: f64) {
     let all = tree.named_parts::<Hyper>();
     let named = all.iter().filter(|(path, _)| format!(".{path}").ends_with(&format!(".{name}")));
-    let [(found, old)] = named.collect::<Vec<_>>()[..] else {
+    let mut named: Vec<_> = named.collect();
+    // A link for all parameters comes before those for groups.
+    if named.len() > 1 {
+        named.retain(|(path, _)| !path.contains('('));
+    }
+    let [(found, old)] = named[..] else {
         let paths: Vec<_> = all.iter().map(|(path, _)| path).collect();
         panic!(
             "{name:?} does not name exactly one of this optimizer's settings, which are {paths:?}"

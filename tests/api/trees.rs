@@ -62,7 +62,10 @@ fn a_type_parameter_need_not_be_a_tree_itself() {
         batches: Vec<D::Batch>,
         source: std::marker::PhantomData<D>,
     }
-    let cached = Cached::<Mnist> { batches: vec![batch(1, 1, 1)], source: Default::default() };
+    let cached = Cached::<gradlo::datasets::Images> {
+        batches: vec![batch(1, 1, 1)],
+        source: Default::default(),
+    };
     assert_eq!(cached.named_tensors()[1].0, "batches.0.labels");
 }
 

@@ -89,6 +89,7 @@ def simple_layers() -> None:
     case("linear", linear, normal(2, 5, 3), parts=dense(linear))
     down, up = (shaken(nn.Linear(*sizes, bias=False)) for sizes in [(3, 2), (2, 4)])
     adapter = {"lora.down": dense(down)["weight"], "lora.up": dense(up)["weight"]}
+    adapter["lora.scale"] = torch.tensor(3.0), torch.t
     case("lora", lambda x: linear(x) + 3 * up(down(x)), normal(5, 3), parts=dense(linear) | adapter)
     table = shaken(nn.Embedding(6, 3))
     ids = torch.tensor([[5, 0, 2], [2, 2, 1]])

@@ -179,7 +179,8 @@ fn misuse_is_refused_and_loses_nothing() {
     let mut checkpoints = Checkpoints::open(&folder).unwrap().keep_last(1);
     assert_error(Checkpoints::open(&folder), &["another run is writing"]);
     assert_error(save(&mut checkpoints, 5), &["has a checkpoint of step 5"]);
-    assert_error(checkpoints.save(6, &Tensor::from(0), &f64::NAN), &["JSON"]);
+    assert_error(checkpoints.save(6, &Tensor::from(0), &Some(f64::INFINITY)), &["JSON"]);
+    assert_error(latest(folder.path().join("step-00000005")), &["is one checkpoint"]);
     checkpoints.save(6, &Tensor::placeholder([1], DType::F32), &()).unwrap();
     assert_error(checkpoints.wait(), &["saving step 6 failed", "placeholder"]);
     assert_error(
@@ -261,7 +262,7 @@ fn a_failure_at_any_change_leaves_a_whole_checkpoint() {
 fn training_goes_on_while_the_state_of_that_moment_is_saved() {
     let (folder, (release, released)) = (tempfile::tempdir().unwrap(), channel::<()>());
     let released: Mutex<Receiver<()>> = Mutex::new(released);
-    let hook = move || Ok(released.lock().unwrap().recv().unwrap_or(()));
+    let hook = move || released.lock().unwrap().recv().or(Ok(()));
     let mut checkpoints = Checkpoints::with_storage(Hooked(Folder::new(&folder), hook)).unwrap();
     let (step, mut state) = (jit(|x: &mut Tensor| *x += 1), Tensor::full([64], 0));
     step.call(&mut state).unwrap();
@@ -270,4 +271,26 @@ fn training_goes_on_while_the_state_of_that_moment_is_saved() {
     assert_eq!(values(&state)[0], 4.0);
     drop(release);
     assert_eq!(restore(&mut checkpoints).unwrap(), 1);
+}
+
+#[test]
+fn a_damaged_checkpoint_never_takes_the_place_of_the_best() {
+    let (folder, state) = (tempfile::tempdir().unwrap(), &mut Tensor::from(0));
+    let open = || Checkpoints::open(&folder).unwrap().keep_last(2).keep_best(Best::Lowest, 1);
+    for (step, score) in [(1, 0.9), (2, 0.1), (3, 0.2), (4, 0.8), (5, 0.8), (6, 0.8)] {
+        if step == 3 {
+            fs::write(folder.path().join("step-00000002/state-0.safetensors"), "").unwrap();
+        }
+        let mut checkpoints = open();
+        checkpoints.restore::<()>(state).unwrap();
+        checkpoints.save_scored(step, state, &(), score).unwrap();
+    }
+    let mut checkpoints = open();
+    assert_eq!(
+        (checkpoints.best(Best::Lowest).unwrap(), checkpoints.steps().unwrap()),
+        (Some(3), vec![2, 3, 5, 6])
+    );
+    [2, 5, 6].into_iter().for_each(|step| checkpoints.remove(step).unwrap());
+    checkpoints.save(4, state, &()).unwrap();
+    assert_eq!(checkpoints.steps().unwrap(), [3, 4]);
 }

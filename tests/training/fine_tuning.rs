@@ -43,7 +43,11 @@ fn adapters_train_alone_and_merge_into_the_weights() {
     bare.update_parts(|_, layer: &mut Linear| layer.lora = None);
     assert_trees_close(&bare, &base, 0.0, "the frozen weights");
 
-    let adapted = run(&model, &x);
+    let (adapted, mut other) = (run(&model, &x), base.clone());
+    nn::add_lora(&mut other, rng, "*.query", 2, 1.0);
+    nn::add_lora(&mut other, rng, "mlp.*", 3, 1.0);
+    Weights::of(&model).unwrap().only("*.lora.*").load_part_into(&mut other).unwrap();
+    assert_eq!(values(&run(&other, &x)), values(&adapted));
     nn::merge_lora(&mut model);
     assert_eq!(model.named_params().len(), base.named_params().len());
     assert_trees_close(&run(&model, &x), &adapted, 1e-5, "merged");

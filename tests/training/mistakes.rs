@@ -64,3 +64,28 @@ fn rules_refuse_what_they_lack() {
         crate::panics::caught(|| Optimizer::new(&layer, muon(0.1, "*"))).unwrap_err();
     assert!(message.contains("`bias` is no matrix"), "{message}");
 }
+
+#[test]
+fn a_label_out_of_range_spoils_its_gradient_unless_it_is_masked_out() {
+    let gradient = jit(|mask: Tensor, labels: Tensor| {
+        grad(&Tensor::zeros([2, 2]), |x| cross_entropy(x, &labels).masked_mean(&mask))
+    });
+    let of = |mask: [bool; 2]| gradient.call(Tensor::new(mask), Tensor::new([1, -100])).unwrap();
+    assert_eq!(values(&of([true, true]).is_nan()), [0.0, 0.0, 1.0, 1.0]);
+    assert_eq!(values(&of([true, false])), [0.5, -0.5, 0.0, 0.0]);
+}
+
+#[test]
+fn f16_scores_do_not_overflow_and_f16_weights_get_no_loss_scale() {
+    let x = Tensor::full([1, 1, 2, 64], 100f32).cast(DType::F16);
+    for keys in [x.clone(), -&x] {
+        assert_eq!(
+            values(&attention(&x, &keys, &x, &Mask::all().keys(&Tensor::new([[1, 0]])))),
+            values(&x)
+        );
+    }
+    assert_panics("is f16", || {
+        gradlo::optim::LossScale::default().value_and_grad(&Param::new(x), |x| x.sum())
+    });
+    assert_panics("set it with betas", || adam(0.1).momentum(0.9));
+}

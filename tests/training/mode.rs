@@ -166,3 +166,44 @@ fn statistics_that_would_be_lost_are_refused() {
         Mode::train(&mut own, rng, |own, mode| own.forward(&x.slice(..1), mode))
     });
 }
+
+#[test]
+fn each_batch_norm_keeps_its_own_statistics() {
+    let (mut norms, x, rng) =
+        ([(); 2].map(|()| BatchNorm::new(1)), Tensor::new([[5.0f32], [15.0]]), &mut Rng::new(0));
+    let teacher = norms[0].clone();
+    assert_panics("no part of the model", || {
+        Mode::train(&mut norms, rng, |_, mode| teacher.forward(&x, mode))
+    });
+    let compiled = jit(|norm: &BatchNorm, x: Tensor, mode: &mut Mode| norm.forward(&x, mode));
+    let mut all = (norms, teacher.independent());
+    let grads = Mode::train(&mut all, rng, |([a, b], teacher), mode| {
+        compiled.call(a, &x, mode).and(compiled.call(b, &x * 2, mode)).unwrap();
+        teacher.forward(&(&x * f32::INFINITY), mode);
+        grad(teacher, |teacher| teacher.forward(&(&x * 3), mode).sum())
+    });
+    assert_eq!(
+        [&all.0[0], &all.0[1], &all.1].map(|norm| values(&norm.running_mean)[0]),
+        [1.0, 2.0, 3.0]
+    );
+    // A gradient still has the structure of its model.
+    all.1.zip_tensors(&grads, |a, b| a - b);
+}
+
+#[test]
+fn norms_of_split_channels_give_the_result_of_one_device() {
+    type Norms = (BatchNorm, gradlo::nn::LayerNorm);
+    let forward = |norms: &mut Norms, x: Tensor| {
+        Mode::train(norms, &mut Rng::new(0), |(batch, layer), mode| {
+            layer.forward(&batch.forward(&x, mode))
+        })
+    };
+    let grid = Mesh::new(&gradlo::devices().unwrap(), &[("data", 2), ("model", 4)]).unwrap();
+    let (rows, x) = (Spec::split(0, "data").and(1, "model"), Rng::new(0).normal([6, 8]));
+    let [mut split, mut whole] =
+        [(); 2].map(|()| (BatchNorm::new(8), gradlo::nn::LayerNorm::new(8)));
+    let y = shard_map(&grid, [Spec::split(0, "model"), rows.clone()], [rows], forward)
+        .call(&mut split, &x)
+        .unwrap();
+    assert_trees_close(&(y, split), &(forward(&mut whole, x), whole), 1e-5, "split");
+}

@@ -95,7 +95,7 @@ fn a_new_head_and_adapters_are_saved_with_the_model() {
         ResNet::from_pretrained(folder("resnet-basic")).unwrap().with_new_head(rng, &classes);
     resnet.save_pretrained(&saved).unwrap();
     assert_eq!(ResNet::from_pretrained(&saved).unwrap().head.weight.shape(), [6, 4]);
-    resnet.stages[1].pop();
+    resnet.pool = None;
     assert_error(resnet.save_pretrained(&saved), &["no longer the one of its config"]);
 }
 
@@ -131,6 +131,8 @@ fn what_gradlo_lacks_or_does_not_fit_is_named() {
     assert_error(with_config("gpt2", json!({"n_layer": 1})), &["Unexpected: `transformer.h.1."]);
     assert_error(with_config("gpt2", json!({"n_head": 3})), &["8 does not divide among 3"]);
     assert_error(with_config("gpt2", json!({"n_layer": 1_000_000_000})), &["1,024 layers"]);
+    assert_error(with_config("qwen2", json!({"is_causal": false})), &["is_causal"]);
+    assert_eq!(Llama::from_pretrained(folder("llama")).unwrap().config().rope_theta, 500.0);
     assert_error(with_config("gpt2", json!({"model_type": "t5"})), &["\"t5\""]);
     assert_error(with_config("qwen2", json!({"rope_scaling": {"type": "yarn"}})), &["\"yarn\""]);
     assert_error(

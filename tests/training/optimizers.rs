@@ -200,3 +200,16 @@ fn half_precision_parameters_have_f32_state_and_settings_change_without_a_trace(
     assert_eq!((values(&x), x.dtype(), step.compile_count()), (vec![3.0], DType::Bf16, 1));
     assert_eq!(values(&global_norm(&[3.0, 4.0].map(|value| Param::new(value.into())))), [5.0]);
 }
+
+#[test]
+fn restored_settings_stay_with_their_groups() {
+    let mut pair = [0.0, 0.0].map(|value| Param::new(value.into()));
+    let saved =
+        Weights::of(&Optimizer::new(&pair, sgd(1.0).scale_rate("0", 0.5).scale_rate("1", 2.0)))
+            .unwrap();
+    let mut optimizer = Optimizer::new(&pair, sgd(1.0).scale_rate("1", 2.0).scale_rate("0", 0.5));
+    saved.load_into(&mut optimizer).unwrap();
+    optimizer.update(&mut pair, [1.0, 1.0].map(|value| Param::new(value.into())));
+    assert_eq!(pair.each_ref().map(|x| values(x)[0]), [-0.5, -2.0]);
+    Optimizer::new(&pair, adamw(1.0).weight_decay_for("0", 0.5)).set("weight_decay", 0.0);
+}

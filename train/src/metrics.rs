@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gradlo_core::functional::{batch_devices, batch_mean, type_of, widened};
+use gradlo_core::functional::{BatchDevices, type_of, widened};
 use gradlo_core::{DType, Result, Tensor, Tree, one_program};
 
 use crate::pending::{Pending, check_scalar, number};
@@ -39,7 +39,8 @@ impl Mean {
                 if values.dtype().is_float() { widened(values) } else { values.cast(DType::F32) };
             let sum = |x: Tensor| {
                 let own = mask.select(x, 0).sum();
-                batch_mean(&own) * batch_devices(&own)
+                let devices = BatchDevices::of(&own);
+                devices.mean(&own) * devices.count()
             };
             Self { count: sum(values.ones_like()), total: sum(values) }
         })

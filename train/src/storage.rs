@@ -104,6 +104,16 @@ impl Storage for Folder {
             match file.try_lock() {
                 Ok(()) => {
                     self.lock = Some(file);
+                    // A kill can come between a folder and its first file, or after its last.
+                    for entry in self.path.read_dir()?.flatten() {
+                        let name = entry.file_name().to_string_lossy().into_owned();
+                        if name
+                            .strip_prefix("step-")
+                            .is_some_and(|step| step.len() >= 8 && step.parse::<u64>().is_ok())
+                        {
+                            let _ = std::fs::remove_dir(entry.path());
+                        }
+                    }
                     return Ok(());
                 }
                 Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),

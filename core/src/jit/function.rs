@@ -140,7 +140,7 @@ impl<'f> Function<'f> {
         walk: &mut Walk,
     ) -> Result<(Arc<Entry>, Vec<Tensor>)> {
         walk.leaves.iter().for_each(|leaf| walk.key.push(leaf.tensor.ty()));
-        walk.key.push(&graph::is_finding_nans());
+        walk.key.push(&(&walk.tags, graph::is_finding_nans()));
         if let Some(entry) = self.entries.get(walk.key.as_bytes())
             && walk.has_settings(entry.settings.iter().map(|setting| &**setting))
             && let Some(captures) = entry.plan.captures.iter().map(Capture::get).collect()

@@ -8,16 +8,16 @@ use super::composite::{Composite, Whole};
 use super::operand::Fixed;
 use super::softmax::shifted;
 use super::take::check_labels;
-use crate::Tensor;
 use crate::autodiff::{Backward, Pull};
 use crate::error::{OrPanic, ensure};
 use crate::graph::{Batch, Lowering, Op, Ssa, Tensors, Types, bind};
 use crate::shape::Type;
+use crate::{DType, Tensor};
 
 /// `-log softmax(logits)[label]` for each example, from floats `[…, classes]` and integers `[…]`.
 ///
 /// A label outside `0..classes` is a mistake if the labels are on the host. On a device it makes
-/// that example's loss NaN.
+/// that example's loss NaN, and its gradient too unless the loss is masked out.
 ///
 /// ```
 /// # use gradlo::prelude::*;
@@ -60,7 +60,7 @@ impl Composite for CrossEntropy {
         let logits = shifted(&inputs[0].widened_float(), inputs[1].ndim());
         let hot = inputs[1].matches_class(logits.shape());
         let loss = logits.exp().sum_along(-1).log() - hot.select(&logits, Fixed(0)).sum_along(-1);
-        // Added and not selected, so that the derivatives are those of `cotangents` for any label.
+        // Added and not selected, so that a loss which is masked out has derivatives of zero.
         let poison = hot.max_along(-1).select(Fixed(0), Fixed(f64::NAN));
         smallvec![(&loss + poison.cast(loss.dtype())).cast(inputs[0].dtype())]
     }
@@ -86,7 +86,12 @@ impl Backward for CrossEntropy {
     fn cotangents(&self, &Pull { inputs, cotangents, .. }: &Pull) -> Vec<Option<Tensor>> {
         let (logits, shape) = (inputs[0].widened_float(), inputs[0].shape());
         let errors = logits.softmax(-1) - inputs[1].matches_class(shape).cast(logits.dtype());
+        let labels = inputs[1].cast(DType::I64);
+        let is_valid =
+            labels.greater_equal(Fixed(0)) & labels.less(Fixed(shape[labels.ndim()] as u64));
         let scale = |cotangent: &Tensor| {
+            let cotangent =
+                (is_valid | cotangent.equal(Fixed(0))).select(cotangent, Fixed(f64::NAN));
             (errors * cotangent.widened_float().broadcast_from_start(shape)).cast(inputs[0].dtype())
         };
         vec![cotangents[0].as_ref().map(scale), None]

@@ -153,6 +153,18 @@ pub trait Tree: Any + Send + Sync {
         param::set_frozen(self, "unfreeze", &which.into(), false);
     }
 
+    /// A copy whose [`Param`]s are new ones with the same values, such as a target network. Those
+    /// of a clone are the same parameters.
+    #[must_use]
+    fn independent(&self) -> Self
+    where
+        Self: Sized,
+    {
+        let mut copy = self.duplicate();
+        WalkMut::run(&mut copy, |_, param| param.into_iter().for_each(|id| *id = ParamId::new()));
+        copy
+    }
+
     /// A copy whose [`Param`]s have another float dtype. Inside `grad` this gives mixed precision:
     /// the weights and their gradients stay f32, and the layers compute in `dtype`.
     ///

@@ -125,7 +125,7 @@ pub(super) fn check_distinct(leaves: &[Leaf]) -> Result<(), String> {
         if let Some(first) = param.and_then(|id| paths.insert(id, path)) {
             return Err(format!(
                 "`{first}` and `{path}` are clones of one Param. To tie them, store it once and \
-                 use it twice. To train them apart, make each with Param::new"
+                 use it twice. To train them apart, make each with Param::new or `independent`"
             ));
         }
     }

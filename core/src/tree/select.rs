@@ -38,7 +38,8 @@ impl Select {
         Self { test: Test::Function(Arc::new(test)), is_inverted: false }
     }
 
-    /// Those with two or more axes: no biases, and no gains of norms.
+    /// Those with two or more axes: no biases, and no gains of norms. In layers that are stacked
+    /// for `scan` those have two as well, so choose by path there.
     pub fn matrices() -> Self {
         Self::new(|_, tensor| tensor.ndim() > 1)
     }

@@ -18,6 +18,8 @@ pub struct Walk<'tree> {
     pub(crate) settings: Vec<&'tree dyn Setting>,
     /// The derived types and `Param`s, each after those inside it. Only a named walk has them.
     pub(super) parts: Vec<Part<'tree>>,
+    /// What [`Walk::tag`] was given.
+    pub(crate) tags: Vec<Option<u64>>,
     /// Kept only for messages and names, since calls of compiled functions cannot afford it.
     names: Option<Names>,
 }
@@ -63,6 +65,12 @@ impl<'tree> Walk<'tree> {
     pub fn plain(&mut self, value: &(impl Hash + Debug + ?Sized)) {
         self.key.push(value);
         self.note(&value, false);
+    }
+
+    /// Records something that a compiled function depends on, and that is no part of the structure.
+    #[doc(hidden)]
+    pub fn tag(&mut self, tag: Option<u64>) {
+        self.tags.push(tag);
     }
 
     /// Shows the value itself to [`Tree::named_parts`]. Call it after the fields, here and in

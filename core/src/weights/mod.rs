@@ -96,6 +96,15 @@ impl Weights {
         self.flat_map(|name, x| Some((name.strip_prefix(path)?.strip_prefix('.')?.into(), x)))
     }
 
+    /// Only the chosen tensors.
+    #[must_use]
+    #[track_caller]
+    pub fn only(mut self, which: impl Into<crate::Select>) -> Self {
+        let mut chosen = which.into().among("Weights::only", self.iter()).into_iter();
+        self.tensors.retain(|_, _| chosen.next() == Some(true));
+        self
+    }
+
     /// Reorders the axes of the chosen tensors, as [`Tensor::transpose`] does.
     #[must_use]
     #[track_caller]
@@ -134,6 +143,24 @@ impl Weights {
         Ok(())
     }
 
+    /// As [`load_into`](Self::load_into), for only some tensors of the tree, such as its adapters.
+    /// There must be some, and the others stay as they are.
+    pub fn load_part_into(&self, tree: &mut impl Tree) -> Result<()> {
+        self.check_not_empty()?;
+        let mut all = self.clone();
+        all.extend(Self::of(tree)?.into_iter().filter(|(name, _)| self.get(name).is_none()));
+        all.load_into(tree)
+    }
+
+    fn check_not_empty(&self) -> Result<()> {
+        match self.tensors.is_empty() {
+            true => {
+                Err(Error::usage("there are no tensors: check the path that `within` was given"))
+            }
+            false => Ok(()),
+        }
+    }
+
     /// Checks that these have the names, shapes and dtypes of `expected`, and no others.
     pub fn check_fit(&self, expected: &Self) -> Result<()> {
         self.check_names()?;
@@ -165,7 +192,7 @@ impl Weights {
 
     /// Writes one safetensors file. An old one is replaced only when the new one is whole.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.check_writable()?;
+        self.check_not_empty().and(self.check_writable())?;
         bytes::replace_file(path.as_ref(), |file| format::write(self, file))
     }
 

@@ -28,12 +28,47 @@ pub(super) fn same_name(a: &str, b: &str) -> bool {
     a.trim().to_lowercase() == b.trim().to_lowercase()
 }
 
-/// The rows that are not empty.
-fn rows(text: &str, separator: u8) -> impl Iterator<Item = StringRecord> {
+/// The rows that are not empty, each with the offset that it starts at. A lone `""` is a row: so a
+/// missing value is written in a file of one column.
+fn rows(
+    text: &str,
+    separator: u8,
+    has_quotes: bool,
+) -> impl Iterator<Item = (usize, StringRecord)> {
     let mut reader = ReaderBuilder::new();
-    reader.has_headers(false).flexible(true).trim(Trim::All).delimiter(separator);
-    let records = reader.from_reader(text.as_bytes()).into_records();
-    records.map(|row| row.expect("text in memory is always read")).filter(|row| width(row) > 0)
+    reader
+        .has_headers(false)
+        .flexible(true)
+        .trim(Trim::All)
+        .delimiter(separator)
+        .quoting(has_quotes);
+    reader.from_reader(text.as_bytes()).into_records().filter_map(|row| {
+        let row = row.expect("text in memory is always read");
+        // The reader's position lies before the empty lines that it skipped.
+        let rest = text[row.position()?.byte() as usize..].trim_start_matches(['\r', '\n']);
+        (width(&row) > 0 || (row.len() == 1 && rest.starts_with('"')))
+            .then_some((text.len() - rest.len(), row))
+    })
+}
+
+/// The offset of the first cell that starts with a quote and does not end with one. The reader
+/// would take the rows after it for part of that cell.
+fn stray_quote(text: &str, separator: u8) -> Option<usize> {
+    let (ends, mut rest) = ([char::from(separator), '\r', '\n'], text);
+    while !rest.is_empty() {
+        let (start, mut is_quoted) = (text.len() - rest.len(), false);
+        // A doubled quote looks like the end of one quoted stretch and the start of the next.
+        while let Some(inside) = rest.strip_prefix('"') {
+            let Some((_, after)) = inside.split_once('"') else { return Some(start) };
+            (rest, is_quoted) = (after, true);
+        }
+        let (cell, after) = rest.split_once(ends).unwrap_or((rest, ""));
+        if is_quoted && !cell.trim().is_empty() {
+            return Some(start);
+        }
+        rest = after;
+    }
+    None
 }
 
 /// The number of cells up to the last that is not empty.
@@ -44,7 +79,7 @@ fn width(row: &StringRecord) -> usize {
 impl Header {
     /// With this separator: the names of the columns, and how many rows come before the data.
     fn find(&self, text: &str, separator: u8) -> Option<(Vec<String>, usize)> {
-        let mut rows = rows(text, separator).take(TITLE_ROWS).enumerate();
+        let mut rows = rows(text, separator, true).map(|(_, row)| row).take(TITLE_ROWS).enumerate();
         match self {
             Self::Given(names) => {
                 let (_, first) = rows.next()?;
@@ -59,7 +94,7 @@ impl Header {
                 let mut candidates = rows.filter(|(_, row)| has_all(row));
                 let first = candidates.next()?;
                 // A title may be just the name of a column.
-                let is_title = first.1.iter().filter(|cell| !cell.is_empty()).count() == 1;
+                let is_title = width(&first.1) == 1;
                 let (at, row) =
                     candidates.find(|(_, row)| is_title && width(row) > 1).unwrap_or(first);
                 Some((row.iter().take(width(&row)).map(String::from).collect(), at + 1))
@@ -85,29 +120,36 @@ impl Cells {
                     ),
                 }
             })?;
+        let first = rows(text, separator, true).nth(skipped).map_or(text.len(), |(start, _)| start);
+        let (data, count) = (&text[first..], names.len());
+        let (mut line, mut counted) = (1 + line_ends(&text[..first]), 0);
+        // Files with tabs often have no quoting, and then their quotes are text.
+        let stray = stray_quote(data, separator);
+        if let Some(at) = stray.filter(|_| separator != b'\t') {
+            let line = line + line_ends(&data[..at]);
+            return Err(format!(
+                "a quote in line {line} is never closed, or not at the end of its cell"
+            ));
+        }
         let mut cells = Self { names, separator, lines: Vec::new(), values: StringRecord::new() };
-        let (mut line, mut counted, mut last) = (1, 0, 0);
-        for row in rows(text, separator).skip(skipped) {
-            // The reader's position lies before the empty lines that it skipped.
-            let start = row.position().map_or(0, |position| position.byte() as usize);
-            last = text.len() - text[start..].trim_start_matches(['\r', '\n']).len();
-            line += line_ends(&text[counted..last]);
-            counted = last;
-            let count = cells.names.len();
+        for (start, row) in rows(data, separator, stray.is_none()) {
+            line += line_ends(&data[counted..start]);
+            counted = start;
             if !(width(&row)..=row.len()).contains(&count) {
                 let found = if row.len() < count { row.len() } else { width(&row) };
                 return Err(format!(
-                    "line {line} has {found} cells, and there are {count} columns. The file is \
-                     cut short, or a quote is missing"
+                    "line {line} has {found} cells, and there are {count} columns"
+                ));
+            }
+            if separator == b'\t'
+                && row.iter().any(|cell| cell.contains('\t') && cell.contains('\n'))
+            {
+                return Err(format!(
+                    "a quote in line {line} may be text, or may join several lines"
                 ));
             }
             cells.values.extend(row.iter().take(count));
             cells.lines.push(line);
-        }
-        if ends_in_quotes(&text[last..], separator) {
-            return Err(format!(
-                "a quote in line {line} is never closed, or the file is cut short"
-            ));
         }
         if cells.lines.is_empty() { Err("it has no rows of data".into()) } else { Ok(cells) }
     }
@@ -116,18 +158,11 @@ impl Cells {
         &self.values[row * self.names.len() + column]
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &str> {
-        self.values.iter()
+    pub fn column(&self, column: usize) -> impl Iterator<Item = &str> {
+        (0..self.lines.len()).map(move |row| self.get(row, column))
     }
 }
 
 fn line_ends(text: &str) -> usize {
     text.matches(['\r', '\n']).count() - text.matches("\r\n").count()
-}
-
-/// The reader takes all that follows an open quote for one cell, so a row after it would be too.
-fn ends_in_quotes(last_row: &str, separator: u8) -> bool {
-    rows(&format!("{last_row}\nend"), separator)
-        .last()
-        .is_some_and(|row| &row[0] != "end" || row.len() > 1)
 }

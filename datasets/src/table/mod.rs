@@ -5,7 +5,6 @@ mod number;
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 use gradlo_core::bytes::{Bytes, unreadable};
 use gradlo_core::{Error, Result, Tensor};
@@ -34,8 +33,8 @@ use number::Mark;
 pub struct Table {
     path: PathBuf,
     cells: Cells,
-    /// The decimal mark, if it was given or the file shows it.
-    mark: OnceLock<Option<Mark>>,
+    /// The decimal mark, if it was given.
+    mark: Option<Mark>,
     missing: Option<f32>,
 }
 
@@ -63,14 +62,14 @@ impl Table {
             return Err(unreadable(path, "it is not text in UTF-8: save it as \"CSV UTF-8\""));
         }
         let cells = Cells::parse(&text, &header).map_err(|cause| unreadable(path, cause))?;
-        Ok(Self { path: path.into(), cells, mark: OnceLock::new(), missing: None })
+        Ok(Self { path: path.into(), cells, mark: None, missing: None })
     }
 
     /// Says whether `1,234` is a little over one or over a thousand, for a file that does not show
     /// it.
     #[must_use]
     pub fn decimal_comma(self, is_comma: bool) -> Self {
-        Self { mark: Some(if is_comma { Mark::Comma } else { Mark::Point }).into(), ..self }
+        Self { mark: Some(if is_comma { Mark::Comma } else { Mark::Point }), ..self }
     }
 
     /// The number for a cell that is empty or says `NA`, `NaN` or `null`, which otherwise is an
@@ -97,43 +96,44 @@ impl Table {
 
     /// The cells of a column.
     pub fn texts(&self, column: &str) -> Result<Vec<&str>> {
-        let column = self.find(column)?;
-        Ok((0..self.cells.lines.len()).map(|row| self.cells.get(row, column)).collect())
+        Ok(self.cells.column(self.find(column)?).collect())
     }
 
     /// The columns as f32 `[rows, columns]`. Digits may be grouped, a percentage is divided by 100,
     /// and `true` and `false` are 1 and 0.
     pub fn numbers(&self, columns: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Tensor> {
-        let (columns, rows) = (self.find_all(columns)?, self.cells.lines.len());
-        let cells = (0..rows).flat_map(|row| columns.iter().map(move |&column| (row, column)));
-        let value = |(row, column)| match (self.number(row, column)?, self.missing) {
-            (Some(value), _) if (value as f32).is_finite() => Ok(value as f32),
-            (Some(_), _) => Err(self.mistake(row, column, "is too large for f32")),
-            (None, Some(value)) => Ok(value),
-            (None, None) => {
-                Err(self.mistake(row, column, "has no value: fill it in, or call `missing`"))
+        let columns = self.find_all(columns)?;
+        let values = self.convert(&columns, |value| match value {
+            Some(value) => {
+                Some(value as f32).filter(|value| value.is_finite()).ok_or("is too large for f32")
             }
-        };
-        Ok(Tensor::from_vec(cells.map(value).collect::<Result<_>>()?, [rows, columns.len()]))
+            None => self.missing.ok_or("has no value: fill it in, or call `missing`"),
+        })?;
+        Ok(Tensor::from_vec(values, [self.cells.lines.len(), columns.len()]))
     }
 
     /// A column of whole numbers, as i32 `[rows]`.
     pub fn integers(&self, column: &str) -> Result<Tensor> {
-        let (column, rows) = (self.find(column)?, self.cells.lines.len());
-        let value = |row| match self.number(row, column)? {
-            Some(value) if f64::from(value as i32) == value => Ok(value as i32),
-            _ => Err(self.mistake(row, column, "is no whole number in the range of i32")),
-        };
-        Ok(Tensor::from_vec((0..rows).map(value).collect::<Result<_>>()?, [rows]))
+        let values = self.convert(&[self.find(column)?], |value| {
+            match value.or(self.missing.map(f64::from)) {
+                Some(value) if f64::from(value as i32) == value => Ok(value as i32),
+                _ => Err("is no whole number in the range of i32"),
+            }
+        })?;
+        Ok(Tensor::from_vec(values, [self.cells.lines.len()]))
     }
 
     /// The different texts of a column, sorted: the classes for [`labels`](Self::labels). Two that
-    /// differ only in letter case are an error, since they may be one class or two.
+    /// differ only in letter case, or as `1` and `1.0` do, are an error, since they may be one
+    /// class or two.
     pub fn distinct(&self, column: &str) -> Result<Vec<String>> {
         let (texts, column) = (self.texts(column)?, self.find(column)?);
+        let number = |text: &str| text.parse::<f64>().ok().filter(|value| value.abs() < 1e15);
         let mut spellings = HashMap::new();
         for (row, &text) in texts.iter().enumerate() {
-            let first = *spellings.entry(text.to_lowercase()).or_insert(text);
+            let first = *spellings
+                .entry(number(text).map_or(text.to_lowercase(), |value| value.to_string()))
+                .or_insert(text);
             if text.is_empty() {
                 return Err(self.mistake(row, column, "has no class"));
             }
@@ -145,7 +145,8 @@ impl Table {
             }
         }
         let mut classes: Vec<_> = spellings.into_values().collect();
-        classes.sort_by_key(|class| (class.parse::<i64>().ok(), class.to_lowercase()));
+        let key = |class: &str| (number(class), class.to_lowercase());
+        classes.sort_by(|a, b| key(a).partial_cmp(&key(b)).expect("no number is NaN"));
         Ok(classes.into_iter().map(String::from).collect())
     }
 
@@ -184,13 +185,24 @@ impl Table {
         names.into_iter().map(|name| find(name.as_ref())).collect()
     }
 
-    /// The value of a cell, unless it is missing.
-    fn number(&self, row: usize, column: usize) -> Result<Option<f64>> {
-        let mark = || {
-            *self.mark.get_or_init(|| number::shown_mark(self.cells.all(), self.cells.separator))
+    /// The columns' values row by row, as `convert` takes them. It gets `None` for a missing one.
+    fn convert<T>(
+        &self,
+        columns: &[usize],
+        convert: impl Fn(Option<f64>) -> Result<T, &'static str>,
+    ) -> Result<Vec<T>> {
+        let marks = match self.mark {
+            Some(_) => vec![self.mark; columns.len()],
+            None => number::marks(&self.cells, columns),
         };
-        number::read(self.cells.get(row, column), mark)
-            .map_err(|why| self.mistake(row, column, why))
+        let mut values = Vec::with_capacity(self.cells.lines.len() * columns.len());
+        for row in 0..self.cells.lines.len() {
+            for (&column, &mark) in columns.iter().zip(&marks) {
+                let value = number::read(self.cells.get(row, column), mark).and_then(&convert);
+                values.push(value.map_err(|why| self.mistake(row, column, why))?);
+            }
+        }
+        Ok(values)
     }
 
     fn mistake(&self, row: usize, column: usize, why: &str) -> Error {

@@ -1,51 +1,59 @@
 //! Numbers as spreadsheets write them, with either decimal mark.
 
+use super::layout::Cells;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Mark {
     Point,
     Comma,
 }
 
+const MARKS: [Mark; 2] = [Mark::Point, Mark::Comma];
 const MISSING: [&str; 6] = ["", "na", "n/a", "#n/a", "nan", "null"];
 
-/// The value of a cell, unless it is missing. `mark` is asked only where it matters.
-pub(super) fn read(
-    cell: &str,
-    mark: impl Fn() -> Option<Mark>,
-) -> Result<Option<f64>, &'static str> {
+/// The value of a cell, unless it is missing. Without a mark, both must give the same.
+pub(super) fn read(cell: &str, mark: Option<Mark>) -> Result<Option<f64>, &'static str> {
     let is = |word: &str| cell.eq_ignore_ascii_case(word);
-    match [Mark::Point, Mark::Comma].map(|mark| parse(cell, mark)) {
-        [Some(point), Some(comma)] if point != comma => match mark() {
-            Some(mark) => Ok(Some(if mark == Mark::Point { point } else { comma })),
-            None => {
-                Err("has a decimal mark or groups its thousands: say which, with `decimal_comma`")
-            }
-        },
-        [Some(value), _] | [_, Some(value)] => Ok(Some(value)),
+    if let Some(value) = mark.and_then(|mark| parse(cell, mark)) {
+        return Ok(Some(value));
+    }
+    match MARKS.map(|mark| parse(cell, mark)) {
+        [Some(point), Some(comma)] if point == comma => Ok(Some(point)),
+        [Some(_), Some(_)] => {
+            Err("has a decimal mark or groups its thousands: say which, with `decimal_comma`")
+        }
+        [Some(_), None] | [None, Some(_)] => {
+            Err("has another decimal mark than the rest of its column")
+        }
         _ if MISSING.into_iter().any(is) => Ok(None),
         _ if is("true") || is("false") => Ok(Some(f64::from(is("true")))),
         _ => Err("is not a number"),
     }
 }
 
-/// The mark of the cells that can be read in only one way, if they agree. With none of those,
-/// commas between the cells show that the mark is a point, unless a cell such as `1,234` leaves it
-/// open.
-pub(super) fn shown_mark<'a>(cells: impl Iterator<Item = &'a str>, separator: u8) -> Option<Mark> {
-    let (mut has_point, mut has_comma, mut has_doubtful_comma) = (false, false, false);
-    for cell in cells.filter(|cell| cell.contains(['.', ','])) {
-        match [Mark::Point, Mark::Comma].map(|mark| parse(cell, mark).is_some()) {
-            [true, false] => has_point = true,
-            [false, true] => has_comma = true,
-            [both, _] => has_doubtful_comma |= both && cell.contains(','),
-        }
-    }
-    match (has_point, has_comma) {
-        (true, false) => Some(Mark::Point),
-        (false, true) => Some(Mark::Comma),
-        (false, false) if separator == b',' && !has_doubtful_comma => Some(Mark::Point),
+/// The mark of each of the columns that are read together: that of its first cell which can be read
+/// in only one way, or else the one that all others show. Between commas, `1.234` is a decimal.
+pub(super) fn marks(cells: &Cells, columns: &[usize]) -> Vec<Option<Mark>> {
+    let shown = |cell: &str| match cell
+        .contains(['.', ','])
+        .then(|| MARKS.map(|mark| parse(cell, mark)))?
+    {
+        [Some(_), None] => Some(Mark::Point),
+        [None, Some(_)] => Some(Mark::Comma),
         _ => None,
-    }
+    };
+    let own: Vec<_> = columns.iter().map(|&column| cells.column(column).find_map(shown)).collect();
+    let first = own.iter().copied().flatten().next();
+    let common = first.filter(|first| own.iter().flatten().all(|mark| mark == first));
+    let is_plain = |column| {
+        cells.separator == b','
+            && first.is_none()
+            && !cells.column(column).any(|cell| cell.contains(','))
+    };
+    let mark = |(own, &column): (Option<_>, _)| {
+        own.or(common).or_else(|| is_plain(column).then_some(Mark::Point))
+    };
+    own.iter().copied().zip(columns).map(mark).collect()
 }
 
 fn parse(cell: &str, mark: Mark) -> Option<f64> {

@@ -45,9 +45,17 @@ fn every_dialect_gives_the_same_table() {
 #[test]
 fn a_mark_that_the_file_does_not_show_is_asked_for() {
     assert_eq!(column("x,y\n1.234,1\n").unwrap(), [1.234]);
-    assert_eq!(column("x;y\n1.234;0,5\n").unwrap(), [1234.0]);
+    let both = read("x;y\n1.234;0,5\n", "x").unwrap().numbers(["x", "y"]).unwrap();
+    assert_eq!(both.to_vec::<f32>().unwrap(), [1234.0, 0.5]);
+    // A column that is not read as numbers shows nothing.
+    assert_eq!(column("x,tags\n1.234,\"1,2\"\n").unwrap(), [1.234]);
+    assert_error(column("x\n1,5\n2.5\n"), &["line 3", "another decimal mark"]);
+    assert_error(
+        read("x\n1,5\n", "x").unwrap().decimal_comma(false).numbers(["x"]),
+        &["another decimal mark"],
+    );
     assert_eq!(column("x\n1,5\nTRUE\n").unwrap(), [1.5, 1.0]);
-    for unclear in ["x;y\n1.234;1\n", "x,y\n\"1,234\",1\n", "x;y;z\n1,234;0.5;0,5\n"] {
+    for unclear in ["x;y\n1.234;1\n", "x,y\n\"1,234\",1\n", "x;day\n1.234;24.12\n"] {
         assert_error(column(unclear), &["data.csv", "line 2", "decimal_comma"]);
     }
     let told = read("x;y\n1.234;1\n", "x").unwrap().decimal_comma(true);
@@ -91,4 +99,19 @@ fn a_file_without_a_header_keeps_its_first_row() {
     let folder = folder(&[("data.csv", b"1,5;2\n3;4\n")]);
     let table = Table::read_without_header(folder.path().join("data.csv"), ["a", "b"]).unwrap();
     assert_eq!(table.numbers(["b", "a"]).unwrap().to_vec::<f32>().unwrap(), [2.0, 1.5, 4.0, 3.0]);
+}
+
+#[test]
+fn no_row_is_lost_to_a_quote_a_gap_or_a_value_like_the_header() {
+    let texts = |text: &str| read(text, "x").and_then(|table| Ok(table.texts("x")?.join("|")));
+    assert_eq!(
+        texts("x\ty\n\"great\t1\nawful\t0\nhe said \"no\t0\n").unwrap(),
+        "\"great|awful|he said \"no"
+    );
+    assert_eq!(texts("x\ty\n\"a \"\"b\"\"\"\t1\n").unwrap(), "a \"b\"");
+    assert_error(texts("x\ty\n\"great\t1\nfilm\"\t0\n"), &["line 2", "may be text"]);
+    assert_error(texts("x,y\nfine,1\n\"great,1\nhe said \"no,0\n"), &["line 3", "quote"]);
+    assert_eq!(texts(",x\n0,a\n1,x\n2,b\n").unwrap(), "a|x|b");
+    assert_eq!(texts("x\n1\n\"\"\n\n3\n").unwrap(), "1||3");
+    assert_error(read("x\n1\n1.0\n", "x").unwrap().distinct("x"), &["line 3"]);
 }

@@ -25,8 +25,8 @@ struct Args {
     /// Images in a step, on all devices together (128 for the cnn)
     #[arg(long, default_value_t = 20_000, default_value_if("model", "cnn", "128"))]
     batch: usize,
-    /// Passes over the training set (2 for the cnn)
-    #[arg(long, default_value_t = 10, default_value_if("model", "cnn", "2"))]
+    /// Passes over the training set (3 for the cnn)
+    #[arg(long, default_value_t = 10, default_value_if("model", "cnn", "3"))]
     epochs: usize,
     /// Sets the initial weights, the order of the images and the dropout
     #[arg(long, default_value_t = 0)]

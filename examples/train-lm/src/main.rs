@@ -61,7 +61,8 @@ fn main() -> anyhow::Result<ExitCode> {
     let tflop = flops_per_token(&model, args.seq) as f64 * tokens_per_device / 1e12;
 
     let warmup = args.steps / 10;
-    let rule = adamw(args.learning_rate.unwrap_or(if args.model.is_some() { 3e-5 } else { 3e-3 }))
+    let peak = args.learning_rate.unwrap_or(if args.model.is_some() { 3e-5 } else { 3e-3 });
+    let rule = adamw(peak)
         .betas(0.9, 0.95)
         .weight_decay(0.1)
         .weight_decay_for(!Select::matrices(), 0.0)
@@ -75,6 +76,7 @@ fn main() -> anyhow::Result<ExitCode> {
         restored.map_or((0, loader.place(0)), |restored| (restored.step, restored.user));
     if first > 0 {
         eprintln!("resuming after {first} steps");
+        state.optimizer.set("learning_rate", peak);
     }
     let mut events =
         args.tensorboard.as_ref().map(|folder| Events::create(folder, first)).transpose()?;

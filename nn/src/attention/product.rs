@@ -1,7 +1,7 @@
 //! Scaled dot-product attention.
 
 use gradlo_core::functional::{type_of, widened};
-use gradlo_core::{KeepDims, Tensor, einsum, one_program};
+use gradlo_core::{DType, KeepDims, Tensor, einsum, one_program};
 
 use super::Mask;
 use super::cache::positions;
@@ -40,8 +40,10 @@ pub(super) fn attend(
     );
     // The heads of a group are more queries for the same keys.
     let rows = heads / groups * queries;
+    // The scores may pass the largest f16.
+    let [q, k] = [q, k].map(|x| if x.dtype() == DType::F16 { widened(x) } else { x.clone() });
     let grouped = (q * (size as f64).sqrt().recip()).reshape([batch, groups, rows, size]);
-    let scores = widened(&einsum("bgqd,bgkd->bgqk", [&grouped, k])).reshape(shape);
+    let scores = widened(&einsum("bgqd,bgkd->bgqk", [&grouped, &k])).reshape(shape);
     let scores = mask.biases.iter().fold(scores, |x, bias| &x + bias.cast(x.dtype()));
 
     let last_seen = match start {

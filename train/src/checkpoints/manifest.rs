@@ -9,6 +9,7 @@ use crate::Storage;
 
 const FORMAT: u64 = 1;
 pub(super) const MANIFEST: &str = "manifest.json";
+pub(super) const DAMAGED: &str = "damaged.txt";
 /// A file is held in memory while it is written or read.
 const FILE_BYTES: usize = 1 << 28;
 
@@ -66,7 +67,8 @@ pub(super) fn parse(full: &str) -> Option<(usize, &str)> {
         .and_then(|rest| rest.rsplit_once('.'))
         .map_or(file, |parts| parts.0);
     let number = whole.strip_prefix("state-").and_then(|rest| rest.strip_suffix(".safetensors"));
-    let is_ours = whole == MANIFEST || number.is_some_and(|number| number.parse::<u32>().is_ok());
+    let is_ours = [MANIFEST, DAMAGED].contains(&whole)
+        || number.is_some_and(|number| number.parse::<u32>().is_ok());
     step.parse().ok().filter(|&step| is_ours && name(step, file) == full).map(|step| (step, file))
 }
 

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use gradlo_core::{Error, ErrorKind, Result, Tree, Weights};
-use manifest::{Failure, Manifest};
+use manifest::{DAMAGED, Failure, MANIFEST, Manifest};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::value::{RawValue, to_raw_value};
 pub use shelf::Best;
 use shelf::{Keep, Scores};
 
@@ -41,9 +42,12 @@ pub struct Checkpoints {
     keep: Keep,
     /// It is `None` without the right to write.
     scores: Option<Scores>,
-    /// The save that is under way: its step, and the thread that returns the scores after it.
-    saving: Option<(usize, JoinHandle<(Scores, Result<()>)>)>,
+    /// The save that is under way: its step, and its thread.
+    saving: Option<(usize, JoinHandle<Saved>)>,
 }
+
+/// The scores after a save, and how it went.
+type Saved = (Scores, Result<()>);
 
 /// What a checkpoint holds besides its tensors.
 #[derive(Clone, Debug)]
@@ -100,7 +104,7 @@ impl Checkpoints {
 
     /// Starts to save the state as it is now, after waiting for the save before. If that failed,
     /// this returns its error and saves nothing. Steps must rise.
-    pub fn save<U: Serialize + DeserializeOwned>(
+    pub fn save<U: Serialize + DeserializeOwned + PartialEq>(
         &mut self,
         step: usize,
         state: &impl Tree,
@@ -111,7 +115,7 @@ impl Checkpoints {
 
     /// As [`save`](Self::save), with a score for [`keep_best`](Self::keep_best). One that is not
     /// finite counts as none.
-    pub fn save_scored<U: Serialize + DeserializeOwned>(
+    pub fn save_scored<U: Serialize + DeserializeOwned + PartialEq>(
         &mut self,
         step: usize,
         state: &impl Tree,
@@ -119,22 +123,23 @@ impl Checkpoints {
         score: f64,
     ) -> Result<()> {
         // JSON has no NaN, for one. That must show now, and not when the run is to go on.
-        let user = serde_json::value::to_raw_value(user)
-            .and_then(|text| serde_json::from_str::<U>(text.get()).map(|_| text))
-            .map_err(|error| {
-                usage(format!("the user's value does not go into JSON and back: {error}"))
-            })?;
+        let survives =
+            |text: &RawValue| serde_json::from_str::<U>(text.get()).is_ok_and(|back| back == *user);
+        let user = to_raw_value(user).ok().filter(|text| survives(text)).ok_or_else(|| {
+            usage(
+                "the user's value does not come back from JSON as it is. Its floats must be \
+                 finite, and the keys of its maps strings or numbers"
+                    .into(),
+            )
+        })?;
         let (weights, score) = (Weights::of(state)?, Some(score).filter(|score| score.is_finite()));
         self.wait()?;
         let (storage, keep) = (self.storage.clone(), self.keep);
-        let mut scores = self
-            .scores
-            .clone()
-            .ok_or_else(|| usage(format!("{storage} is open only for reading")))?;
+        let mut scores = self.own_scores()?.clone();
         if let Some(latest) = scores.keys().next_back().filter(|&&latest| latest >= step) {
             return Err(usage(format!(
                 "cannot save step {step}, since {storage} has a checkpoint of step {latest}. \
-                 Restore that and go on from it, or use another folder"
+                 Restore that and go on from it, or remove it, or use another folder"
             )));
         }
         let save = move || {
@@ -180,12 +185,17 @@ impl Checkpoints {
             match self.load(step, state) {
                 Err(Failure::Damaged(error)) if !steps.is_empty() => {
                     eprintln!("gradlo: {error}. Trying the one before it");
-                    self.scores.iter_mut().for_each(|scores| _ = scores.remove(&step));
                 }
                 outcome => return Ok(Some(outcome?)),
             }
         }
-        Ok(None)
+        match self.storage.get(MANIFEST)? {
+            Some(_) => Err(usage(format!(
+                "{} is one checkpoint: open the folder that holds it",
+                self.storage
+            ))),
+            None => Ok(None),
+        }
     }
 
     /// As [`restore`](Self::restore), for the checkpoint of one step and no other.
@@ -198,12 +208,45 @@ impl Checkpoints {
         Ok(self.load(step, state)?)
     }
 
+    /// Deletes the checkpoint of a step. To go back in a run, delete those after it.
+    pub fn remove(&mut self, step: usize) -> Result<()> {
+        self.wait()?;
+        self.own_scores()?.remove(&step);
+        shelf::remove(&*self.storage, &[step])
+    }
+
+    fn own_scores(&mut self) -> Result<&mut Scores> {
+        self.scores
+            .as_mut()
+            .ok_or_else(|| usage(format!("{} is open only for reading", self.storage)))
+    }
+
+    /// Reads and checks a checkpoint. The writer notes beside it whether it is damaged, so that no
+    /// later run keeps it in the place of a whole one.
+    fn read(&mut self, step: usize) -> Result<(Manifest, Weights), Failure> {
+        let (storage, note) = (&*self.storage, manifest::name(step, DAMAGED));
+        let read = Manifest::read(storage, step)
+            .and_then(|manifest| Ok((manifest.weights(storage)?, manifest)));
+        match (&read, &mut self.scores) {
+            (Err(Failure::Damaged(error)), Some(scores)) if scores.contains_key(&step) => {
+                scores.remove(&step);
+                storage.put(&note, error.to_string().as_bytes())?;
+            }
+            (Ok((_, manifest)), Some(scores)) if !scores.contains_key(&step) => {
+                scores.insert(step, manifest.score);
+                storage.delete(&note)?;
+            }
+            _ => {}
+        }
+        read.map(|(weights, manifest)| (manifest, weights))
+    }
+
     fn load<U: DeserializeOwned>(
-        &self,
+        &mut self,
         step: usize,
         state: &mut impl Tree,
     ) -> Result<Restored<U>, Failure> {
-        let manifest = Manifest::read(&*self.storage, step)?;
+        let (manifest, weights) = self.read(step)?;
         let unfit = |cause: &dyn std::fmt::Display| {
             Error::new(
                 ErrorKind::Io,
@@ -214,14 +257,14 @@ impl Checkpoints {
         let user = user.map_err(|error| {
             unfit(&format_args!("the user's value is of another type: {error}"))
         })?;
-        manifest.weights(&*self.storage)?.load_into(state).map_err(|error| unfit(&error))?;
+        weights.load_into(state).map_err(|error| unfit(&error))?;
         Ok(Restored { step, score: manifest.score, user })
     }
 
     /// The tensors of one checkpoint, to load a part of them: `weights(step)?.within("model")`.
     pub fn weights(&mut self, step: usize) -> Result<Weights> {
         self.wait()?;
-        Ok(Manifest::read(&*self.storage, step)?.weights(&*self.storage)?)
+        Ok(self.read(step)?.1)
     }
 
     /// The steps that have a checkpoint, in rising order. It waits for the save that is under way.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gradlo_core::Result;
 
-use super::manifest::{self, Failure, MANIFEST, Manifest};
+use super::manifest::{self, DAMAGED, Failure, MANIFEST, Manifest};
 use crate::Storage;
 
 /// Which scores are good.
@@ -26,18 +26,20 @@ pub(super) struct Keep {
 /// The score, if any, of each step whose checkpoint is whole as far as is known.
 pub(super) type Scores = BTreeMap<usize, Option<f64>>;
 
+/// The steps that have this file.
+fn having(names: &[String], wanted: &str) -> BTreeSet<usize> {
+    let files = names.iter().filter_map(|name| manifest::parse(name));
+    files.filter(|(_, file)| *file == wanted).map(|(step, _)| step).collect()
+}
+
 /// The steps that have a manifest, in rising order.
 pub(super) fn committed(storage: &dyn Storage) -> Result<Vec<usize>> {
-    let names = storage.list()?;
-    let files = names.iter().filter_map(|name| manifest::parse(name));
-    let steps: BTreeSet<_> =
-        files.filter(|(_, file)| *file == MANIFEST).map(|(step, _)| step).collect();
-    Ok(steps.into_iter().collect())
+    Ok(having(&storage.list()?, MANIFEST).into_iter().collect())
 }
 
 pub(super) fn scores(storage: &dyn Storage) -> Result<Scores> {
-    let mut scores = Scores::new();
-    for step in committed(storage)? {
+    let (mut scores, names) = (Scores::new(), storage.list()?);
+    for &step in having(&names, MANIFEST).difference(&having(&names, DAMAGED)) {
         match Manifest::read(storage, step) {
             Ok(manifest) => _ = scores.insert(step, manifest.score),
             Err(Failure::Damaged(_)) => {}
@@ -80,15 +82,8 @@ impl Keep {
 pub(super) fn remove(storage: &dyn Storage, steps: &[usize]) -> Result<()> {
     steps.iter().try_for_each(|&step| storage.delete(&manifest::name(step, MANIFEST)))?;
     let names = storage.list()?;
-    let files: Vec<_> =
-        names.iter().filter_map(|name| Some((name, manifest::parse(name)?))).collect();
-    let whole: BTreeSet<_> = files
-        .iter()
-        .filter(|(_, (_, file))| *file == MANIFEST)
-        .map(|(_, (step, _))| step)
-        .collect();
-    files
-        .iter()
-        .filter(|(_, (step, _))| !whole.contains(step))
-        .try_for_each(|(name, _)| storage.delete(name))
+    let whole = having(&names, MANIFEST);
+    let is_loose =
+        |name: &&String| manifest::parse(name).is_some_and(|(step, _)| !whole.contains(&step));
+    names.iter().filter(is_loose).try_for_each(|name| storage.delete(name))
 }
