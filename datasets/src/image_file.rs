@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x4;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
 use gradlo_core::bytes::unreadable;
 use gradlo_core::{Result, Tensor};
-use image::imageops::FilterType;
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult, RgbaImage};
 
 /// How images are brought to one size: scaled until they cover it, by a bicubic filter, and cropped
 /// around their centre. It needs the feature `images`.
@@ -16,7 +18,7 @@ use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult, R
 pub struct ImageSize {
     pub(crate) height: usize,
     pub(crate) width: usize,
-    pub(crate) share: f64,
+    share: f64,
 }
 
 impl ImageSize {
@@ -44,50 +46,43 @@ impl ImageSize {
     }
 
     pub(crate) fn read_into(&self, path: &Path, values: &mut [f32]) -> Result<()> {
-        let image = self.fit(decode(path).map_err(|error| unreadable(path, error))?);
-        values
-            .iter_mut()
-            .zip(image.as_raw())
-            .for_each(|(value, &byte)| *value = f32::from(byte) / 255.0);
+        let image = decode(path).map_err(|error| unreadable(path, error))?;
+        let source = TypedImageRef::<U8x4>::from_buffer(image.width(), image.height(), &image);
+        let mut target = TypedImage::<U8x4>::new(self.width as u32, self.height as u32);
+        let [(left, width), (top, height)] =
+            self.kept([image.width(), image.height()].map(f64::from));
+        let options = ResizeOptions::new()
+            .use_alpha(false)
+            .resize_alg(ResizeAlg::Convolution(FilterType::CatmullRom));
+        Resizer::new()
+            .resize_typed(
+                &source.expect("it is RGBA"),
+                &mut target,
+                &options.crop(left, top, width, height),
+            )
+            .map_err(|error| unreadable(path, error))?;
+        for (values, pixel) in values.chunks_exact_mut(3).zip(target.pixels()) {
+            values.copy_from_slice(&pixel.0.map(|byte| f32::from(byte) / 255.0)[..3]);
+        }
         Ok(())
     }
 
-    /// The sizes are rounded as in torchvision's `Resize` and `CenterCrop`.
-    fn fit(&self, mut image: RgbImage) -> RgbImage {
-        let wanted = [self.width, self.height].map(|side| side as u32);
-        let covered = wanted.map(|side| (f64::from(side) / self.share).floor());
-        let middle =
-            |whole: u32, part: u32| (f64::from(whole - part) / 2.0).round_ties_even() as u32;
-        // Of a very long image, the ends would only be enlarged to be thrown away.
-        let (width, height) = image.dimensions();
-        let longest = |other: u32, at: usize| {
-            (8.0 * f64::from(other) * covered[at] / covered[1 - at]).ceil() as u32
-        };
-        let kept = [width.min(longest(height, 0)), height.min(longest(width, 1))];
-        if kept != [width, height] {
-            image = image::imageops::crop_imm(
-                &image,
-                middle(width, kept[0]),
-                middle(height, kept[1]),
-                kept[0],
-                kept[1],
-            )
-            .to_image();
-        }
-        let own = kept.map(f64::from);
-        let scaled = [0, 1]
-            .map(|at| covered[at].max((covered[1 - at] * own[at] / own[1 - at]).floor()) as u32);
-        if scaled != kept {
-            image = DynamicImage::from(image)
-                .resize_exact(scaled[0], scaled[1], FilterType::CatmullRom)
-                .into_rgb8();
-        }
-        let [x, y] = [0, 1].map(|at| middle(scaled[at], wanted[at]));
-        image::imageops::crop_imm(&image, x, y, wanted[0], wanted[1]).to_image()
+    /// The start and the length of what is kept of an image's width, and of its height. They are
+    /// rounded as in torchvision's `Resize` and `CenterCrop`.
+    fn kept(&self, own: [f64; 2]) -> [(f64, f64); 2] {
+        let wanted = [self.width, self.height].map(|side| side as f64);
+        let covered = wanted.map(|side| (side / self.share).floor());
+        [0, 1].map(|at| {
+            let scaled = covered[at].max((covered[1 - at] * own[at] / own[1 - at]).floor());
+            let start = ((scaled - wanted[at]) / 2.0).round_ties_even() * own[at] / scaled;
+            // Rounding must not carry its end past the edge.
+            (start, (wanted[at] * own[at] / scaled).min(own[at] - start * (1.0 + 1e-12)))
+        })
     }
 }
 
-fn decode(path: &Path) -> ImageResult<RgbImage> {
+/// The image on white. Its fourth channel is left over, since the filter is fastest with four.
+fn decode(path: &Path) -> ImageResult<RgbaImage> {
     let file = std::fs::read(path)?;
     let reader = ImageReader::new(std::io::Cursor::new(&file[..])).with_guessed_format()?;
     if reader.format() == Some(ImageFormat::Jpeg) && !is_whole_jpeg(&file) {
@@ -101,16 +96,13 @@ fn decode(path: &Path) -> ImageResult<RgbImage> {
         return Err(std::io::Error::other("it has no pixels").into());
     }
     image.apply_orientation(orientation);
-    if !image.color().has_alpha() {
-        return Ok(image.into_rgb8());
+    let mut image = image.into_rgba8();
+    for image::Rgba([colours @ .., alpha]) in image.pixels_mut().filter(|pixel| pixel[3] < 255) {
+        let alpha = u32::from(*alpha);
+        *colours =
+            colours.map(|own| ((u32::from(own) * alpha + 255 * (255 - alpha) + 127) / 255) as u8);
     }
-    let image = image.into_rgba8();
-    Ok(RgbImage::from_fn(image.width(), image.height(), |x, y| {
-        let [red, green, blue, alpha] = image.get_pixel(x, y).0.map(u32::from);
-        image::Rgb(
-            [red, green, blue].map(|own| ((own * alpha + 255 * (255 - alpha) + 127) / 255) as u8),
-        )
-    }))
+    Ok(image)
 }
 
 /// The decoder paints the missing part of a JPEG grey, so this looks for the marker of its end.

@@ -86,7 +86,8 @@ impl<M: LanguageModel> Generator<M> {
                 "the token {token} is out of range for a vocabulary of {vocabulary}"
             ));
         }
-        let capacity = len.next_power_of_two().max(PIECE).min(context);
+        // Each step reads all of the cache, and each size means a compilation.
+        let capacity = len.next_multiple_of(PIECE.max(len.next_power_of_two() / 4)).min(context);
         let mut state = State { cache: self.model.cache(1, capacity), sampling };
         let mut next = None;
         for (at, piece) in prompt.chunks(PIECE).enumerate().take_while(|_| count > 0) {

@@ -6,14 +6,17 @@ use gradlo::prelude::*;
 use proptest::prelude::{Strategy, prop_oneof, proptest};
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::common::{assert_trees_close, values};
+use crate::common::{assert_trees_close, values, wave};
 
 type Inputs = [Tensor; 4];
 
 /// Two layers, so that the backward pass has a gate to fuse. A weight with a leading axis takes
-/// `matmul` past the composite.
+/// `matmul` past the composite, and f64 takes it past the kernel.
 fn loss([x, first, bias, second]: &Inputs, kernels: bool) -> Tensor {
-    let plain = |x: &Tensor, weight: &Tensor| x.matmul(&weight.reshape((1, weight.shape())));
+    let plain = |x: &Tensor, weight: &Tensor| {
+        let [x, weight] = [x, weight].map(|x| x.cast(DType::F64));
+        x.matmul(&weight.reshape((1, weight.shape()))).cast(DType::F32)
+    };
     let y = match kernels {
         true => dense(&dense(x, first, Some(bias)).relu(), second, None),
         false => plain(&(plain(x, first) + bias).relu(), second),
@@ -105,5 +108,29 @@ proptest! {
     #[test]
     fn orders_at_any_size(rows in size(), width in size(), k in size()) {
         check_order(rows, 3 * width, k);
+    }
+}
+
+#[test]
+fn batched_products_agree_with_those_in_f64() {
+    // Many small pairs, one pair for all threads, and one row.
+    for [batch, rows, inner, columns] in
+        [[7, 5, 33, 47], [1, 130, 190, 260], [2, 1, 700, 300], [3, 0, 40, 40]]
+    {
+        let derivatives = jit(|a: &Tensor, b: &Tensor| {
+            value_and_grad((a, b), |(a, b)| einsum("xbik,xbjk->xbij", [a, b]).sin().sum()).1
+        });
+        let [single, double] = [DType::F32, DType::F64].map(|dtype| {
+            let (a, b) = (
+                wave(&[1, batch, rows, inner], 0, dtype) / 30,
+                wave(&[1, batch, columns, inner], 1, dtype),
+            );
+            assert_eq!(
+                derivatives.stablehlo(&a, &b).unwrap().contains("gradlo_products"),
+                dtype == DType::F32 && rows > 0
+            );
+            derivatives.call(&a, &b).unwrap().map_tensors(|x| x.cast(DType::F64))
+        });
+        assert_trees_close(&single, &double, 1e-3, "the gradients");
     }
 }

@@ -12,7 +12,7 @@ mod threads;
 mod threefry;
 mod triangular;
 
-pub use matmul::{Epilogue, Matrix, matmul};
+pub use matmul::{Epilogue, Matrix, matmul, matmul_each};
 pub use sort::smallest;
 pub use sum::sum_rows;
 pub use threads::cores;

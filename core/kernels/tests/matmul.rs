@@ -112,3 +112,13 @@ fn a_long_sum_keeps_its_small_terms() {
     sum_rows(&mut out, &vec![0.1; 1 << 22]);
     assert!((out[0] / 419430.4 - 1.0).abs() < 1e-5, "{out:?}");
 }
+
+#[test]
+fn one_row_is_shared_among_threads() {
+    for (seed, sizes) in
+        [(1, 64, 1100), (1, 301, 257), (1, 999, 70), (3, 200, 400)].into_iter().enumerate()
+    {
+        check(sizes, [false, false, true, true, true, false], seed as u64);
+        check(sizes, [true, seed % 2 == 0, false, false, false, true], seed as u64);
+    }
+}

@@ -10,11 +10,11 @@ use super::composite::{Composite, Whole};
 use super::matmul::{self, Form};
 use super::relu::{Gate, Relu};
 use super::sum_rows::sum_rows;
+use crate::Tensor;
 use crate::autodiff::{Backward, Pull};
 use crate::error::{OrPanic, ensure};
 use crate::graph::{Batch, Lowering, Op, Ssa, Tensors, Types, bind};
 use crate::shape::Type;
-use crate::{DType, Tensor};
 
 /// `x · weight + bias`, from `[…, inputs]`, `[inputs, outputs]` and `[outputs]` to `[…, outputs]`.
 ///
@@ -62,11 +62,6 @@ pub(super) struct Dense {
     relu: bool,
     gate: bool,
 }
-
-/// Products with fewer multiply-adds are left to XLA, which can fuse around them.
-const KERNEL_FROM: usize = 1 << 15;
-/// Products with this many are worth handing to another thread.
-const BACKGROUND_FROM: usize = 1 << 26;
 
 impl Dense {
     fn of(form: Form) -> Self {
@@ -124,23 +119,13 @@ impl Composite for Dense {
     }
 
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>> {
-        let (threads, result) = (code.target.kernel_threads?, &results[0]);
-        let work = inputs[0].ty.len().saturating_mul(as_matrix(&result.shape)[1]);
-        let config = [
-            ("transpose_a", usize::from(self.form == Form::Left)),
-            ("transpose_b", usize::from(self.form == Form::Right)),
-            ("bias", self.bias.into()),
-            ("relu", self.relu.into()),
-            ("gate", self.gate.into()),
-            ("threads", threads),
-        ];
-        if result.dtype != DType::F32 || work < KERNEL_FROM {
-            return None;
-        }
-        code.count(&inputs[0].ty, 2 * as_matrix(&result.shape)[1]);
-        let ballast = (work >= BACKGROUND_FROM).then(|| code.ballast()).flatten();
-        let inputs: Vec<_> = inputs.iter().copied().chain(&ballast).collect();
-        Some(vec![code.kernel(Self::NAME, &inputs, &config, result)])
+        let columns = as_matrix(&results[0].shape)[1];
+        let work = inputs[0].ty.len().saturating_mul(columns);
+        let flags =
+            [("bias", self.bias.into()), ("relu", self.relu.into()), ("gate", self.gate.into())];
+        let product = self.form.kernel(code, Self::NAME, inputs, &flags, work, &results[0])?;
+        code.count(&inputs[0].ty, 2 * columns);
+        Some(vec![product])
     }
 
     fn fuse(&self, next: &dyn Op) -> Option<Arc<dyn Op>> {

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::dense_transposed;
+use super::matmul::Form;
 use super::reduce::Reduction;
 use crate::Tensor;
 use crate::error::{OrPanic, ensure};
@@ -229,11 +231,23 @@ impl Sum {
         let (batch, inner): (Vec<_>, Vec<_>) = shared.iter().partition(|l| needed.contains(l));
         let columns: Vec<_> = b.labels.iter().copied().filter(|l| !shared.contains(l)).collect();
         let matrices = |term: &Term, groups: [&[Label]; 3]| {
-            let sizes = groups.map(|group| self.count(group));
-            term.arranged(&groups.concat()).reshaped(&sizes[usize::from(batch.is_empty())..])
+            // Merging the batch's axes would make XLA copy an operand that it updates in place.
+            let sizes = [&self.shape(&batch)[..], &[self.count(groups[1]), self.count(groups[2])]];
+            term.arranged(&groups.concat()).reshaped(&sizes.concat())
         };
-        let product =
-            matrices(&a, [&batch, &rows, &inner]).matmul(&matrices(&b, [&batch, &inner, &columns]));
+        let left = matrices(&a, [&batch, &rows, &inner]);
+        // A kernel reads the right operand where it lies, so that it need not be transposed first.
+        let ends_inside = b.labels.last().is_some_and(|last| inner.contains(last));
+        let product = if ends_inside && !columns.is_empty() && left.dtype().is_float() {
+            let right = matrices(&b, [&batch, &columns, &inner]);
+            if batch.is_empty() {
+                dense_transposed(&left, &right)
+            } else {
+                Form::Right.dot(&left, &right)
+            }
+        } else {
+            left.matmul(&matrices(&b, [&batch, &inner, &columns]))
+        };
         let labels = [batch, rows, columns].concat();
         Term { tensor: product.reshaped(&self.shape(&labels)), labels }
     }

@@ -1,5 +1,8 @@
 //! The matrix product.
 
+use gradlo_kernels::Matrix;
+use gradlo_pjrt::ffi::{Call, Handler};
+
 use super::{add_tangents, dense};
 use crate::error::{OrPanic, ensure};
 use crate::graph::{Batch, Fusion, Input, Lowering, Primitive, Ssa, bind, nonlinear};
@@ -85,6 +88,34 @@ impl Form {
         }
     }
 
+    /// Calls a kernel of f32 products with so many multiply-adds, where one is faster.
+    pub(super) fn kernel(
+        self,
+        code: &mut Lowering,
+        name: &str,
+        inputs: &[&Ssa],
+        flags: &[(&str, usize)],
+        work: usize,
+        result: &Type,
+    ) -> Option<Ssa> {
+        /// Products with fewer are left to XLA, which can fuse around them.
+        const WORK_FROM: usize = 1 << 15;
+        /// Products with this many are worth handing to another thread.
+        const BACKGROUND_FROM: usize = 1 << 26;
+        let threads = code
+            .target
+            .kernel_threads
+            .filter(|_| result.dtype == DType::F32 && work >= WORK_FROM)?;
+        let own = [
+            ("transpose_a", (self == Self::Left).into()),
+            ("transpose_b", (self == Self::Right).into()),
+            ("threads", threads),
+        ];
+        let ballast = (work >= BACKGROUND_FROM).then(|| code.ballast()).flatten();
+        let inputs: Vec<_> = inputs.iter().copied().chain(&ballast).collect();
+        Some(code.kernel(name, &inputs, &[&own, flags].concat(), result))
+    }
+
     /// Which of its last two axes each operand is summed over: 0 for rows, 1 for columns.
     fn contracted(self) -> (usize, usize) {
         (usize::from(self != Self::Left), usize::from(self == Self::Right))
@@ -96,7 +127,39 @@ pub(super) const FULL_PRECISION: &str =
     "precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
 
 #[derive(Hash)]
-struct Dot(Form);
+pub(super) struct Dot(Form);
+
+/// For smaller right operands, a call for each pair costs more than XLA's loop.
+const KERNEL_FROM: usize = 1 << 10;
+
+impl Dot {
+    fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Ssa> {
+        let leading = result.rank() - 2;
+        if inputs[1].ty.shape[leading..].iter().product::<usize>() < KERNEL_FROM {
+            return None;
+        }
+        let work = inputs[0].ty.len().saturating_mul(result.shape[leading + 1]);
+        self.0.kernel(code, Self::NAME, inputs, &[], work, result)
+    }
+}
+
+impl Handler for Dot {
+    const NAME: &'static str = "gradlo_products";
+
+    fn run(mut call: Call<'_>) {
+        let out = call.output();
+        let operands = [(0, "transpose_a"), (1, "transpose_b")]
+            .map(|(at, flag)| (call.input(at), call.attribute(flag) != 0));
+        gradlo_kernels::matmul_each(out, call.attribute("threads") as usize, |index| {
+            operands.map(|((shape, values), is_transposed)| {
+                let &[.., rows, columns] = shape else { unreachable!("an operand has two axes") };
+                let matrix =
+                    Matrix::new(&values[index * rows * columns..][..rows * columns], rows, columns);
+                if is_transposed { matrix.transposed() } else { matrix }
+            })
+        });
+    }
+}
 
 impl Primitive for Dot {
     fn name(&self) -> &'static str {
@@ -121,6 +184,9 @@ impl Primitive for Dot {
             batch.len() + right,
         );
         code.count(result, 2 * inputs[0].ty.shape[batch.len() + left]);
+        if let Some(product) = self.kernel(code, inputs, result) {
+            return product;
+        }
         code.multiplying(inputs, result, |code, inputs, result| {
             code.emit("stablehlo.dot_general", inputs, attributes, result)
         })

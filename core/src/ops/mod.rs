@@ -66,6 +66,7 @@ pub(crate) use threefry::{fold_in, random_bits};
 /// Makes every CPU kernel callable from programs.
 pub(crate) fn register_kernels(plugin: gradlo_pjrt::Plugin) -> gradlo_pjrt::Result<()> {
     plugin.register::<dense::Dense>()?;
+    plugin.register::<matmul::Dot>()?;
     plugin.register::<threefry::Threefry>()?;
     plugin.register::<sort::Order>()?;
     plugin.register::<triangular::Cholesky>()?;

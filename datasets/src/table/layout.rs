@@ -1,6 +1,7 @@
 //! Finds the separator, the header and the rows of a CSV file.
 
-use csv::{ReaderBuilder, StringRecord, Trim};
+use csv::{ReaderBuilder, StringRecord};
+use unicode_normalization::UnicodeNormalization;
 
 /// The comma is last, and loses a tie: in a file of one column it is a decimal mark.
 const SEPARATORS: [u8; 4] = *b";\t|,";
@@ -25,7 +26,13 @@ pub(super) struct Cells {
 }
 
 pub(super) fn same_name(a: &str, b: &str) -> bool {
-    a.trim().to_lowercase() == b.trim().to_lowercase()
+    folded(a) == folded(b)
+}
+
+/// A name without what is often only a way to type it: letter case, the composition of accents, the
+/// width of letters, and a full stop at its end.
+pub(super) fn folded(name: &str) -> String {
+    name.trim().trim_end_matches('.').nfkc().flat_map(char::to_lowercase).collect()
 }
 
 /// The rows that are not empty, each with the offset that it starts at. A lone `""` is a row: so a
@@ -36,12 +43,7 @@ fn rows(
     has_quotes: bool,
 ) -> impl Iterator<Item = (usize, StringRecord)> {
     let mut reader = ReaderBuilder::new();
-    reader
-        .has_headers(false)
-        .flexible(true)
-        .trim(Trim::All)
-        .delimiter(separator)
-        .quoting(has_quotes);
+    reader.has_headers(false).flexible(true).delimiter(separator).quoting(has_quotes);
     reader.from_reader(text.as_bytes()).into_records().filter_map(|row| {
         let row = row.expect("text in memory is always read");
         // The reader's position lies before the empty lines that it skipped.
@@ -55,7 +57,8 @@ fn rows(
 /// would take the rows after it for part of that cell.
 fn stray_quote(text: &str, separator: u8) -> Option<usize> {
     let (ends, mut rest) = ([char::from(separator), '\r', '\n'], text);
-    while !rest.is_empty() {
+    let last = text.rfind('"')?;
+    while text.len() - rest.len() <= last {
         let (start, mut is_quoted) = (text.len() - rest.len(), false);
         // A doubled quote looks like the end of one quoted stretch and the start of the next.
         while let Some(inside) = rest.strip_prefix('"') {
@@ -73,7 +76,7 @@ fn stray_quote(text: &str, separator: u8) -> Option<usize> {
 
 /// The number of cells up to the last that is not empty.
 fn width(row: &StringRecord) -> usize {
-    row.len() - row.iter().rev().take_while(|cell| cell.is_empty()).count()
+    row.len() - row.iter().rev().take_while(|cell| cell.trim().is_empty()).count()
 }
 
 impl Header {
@@ -87,9 +90,8 @@ impl Header {
             }
             Self::Having(names) => {
                 let has_all = |row: &StringRecord| {
-                    let cells: std::collections::HashSet<_> =
-                        row.iter().map(str::to_lowercase).collect();
-                    names.iter().all(|name| cells.contains(&name.trim().to_lowercase()))
+                    let cells: std::collections::HashSet<_> = row.iter().map(folded).collect();
+                    names.iter().all(|name| cells.contains(&folded(name)))
                 };
                 let mut candidates = rows.filter(|(_, row)| has_all(row));
                 let first = candidates.next()?;
@@ -97,7 +99,10 @@ impl Header {
                 let is_title = width(&first.1) == 1;
                 let (at, row) =
                     candidates.find(|(_, row)| is_title && width(row) > 1).unwrap_or(first);
-                Some((row.iter().take(width(&row)).map(String::from).collect(), at + 1))
+                Some((
+                    row.iter().take(width(&row)).map(|name| name.trim().into()).collect(),
+                    at + 1,
+                ))
             }
         }
     }
@@ -155,7 +160,7 @@ impl Cells {
     }
 
     pub fn get(&self, row: usize, column: usize) -> &str {
-        &self.values[row * self.names.len() + column]
+        self.values[row * self.names.len() + column].trim()
     }
 
     pub fn column(&self, column: usize) -> impl Iterator<Item = &str> {
@@ -164,5 +169,9 @@ impl Cells {
 }
 
 fn line_ends(text: &str) -> usize {
-    text.matches(['\r', '\n']).count() - text.matches("\r\n").count()
+    let count = |end| text.bytes().filter(|&byte| byte == end).count();
+    match count(b'\r') {
+        0 => count(b'\n'),
+        returns => returns + count(b'\n') - text.matches("\r\n").count(),
+    }
 }

@@ -3,13 +3,14 @@
 mod layout;
 mod number;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use gradlo_core::bytes::{Bytes, unreadable};
 use gradlo_core::{Error, Result, Tensor};
-use layout::{Cells, Header, same_name};
+use layout::{Cells, Header, folded, same_name};
 use number::Mark;
+use rayon::prelude::*;
 
 /// The cells of a CSV file, by the names of their columns.
 ///
@@ -124,15 +125,16 @@ impl Table {
     }
 
     /// The different texts of a column, sorted: the classes for [`labels`](Self::labels). Two that
-    /// differ only in letter case, or as `1` and `1.0` do, are an error, since they may be one
-    /// class or two.
+    /// differ only in letter case, in how an accent is encoded, or as `1` and `1.0` do, are an
+    /// error, since they may be one class or two.
     pub fn distinct(&self, column: &str) -> Result<Vec<String>> {
         let (texts, column) = (self.texts(column)?, self.find(column)?);
         let number = |text: &str| text.parse::<f64>().ok().filter(|value| value.abs() < 1e15);
         let mut spellings = HashMap::new();
-        for (row, &text) in texts.iter().enumerate() {
+        let mut seen = HashSet::new();
+        for (row, &text) in texts.iter().enumerate().filter(|(_, text)| seen.insert(**text)) {
             let first = *spellings
-                .entry(number(text).map_or(text.to_lowercase(), |value| value.to_string()))
+                .entry(number(text).map_or(folded(text), |value| value.to_string()))
                 .or_insert(text);
             if text.is_empty() {
                 return Err(self.mistake(row, column, "has no class"));
@@ -145,7 +147,7 @@ impl Table {
             }
         }
         let mut classes: Vec<_> = spellings.into_values().collect();
-        let key = |class: &str| (number(class), class.to_lowercase());
+        let key = |class: &str| (number(class), folded(class));
         classes.sort_by(|a, b| key(a).partial_cmp(&key(b)).expect("no number is NaN"));
         Ok(classes.into_iter().map(String::from).collect())
     }
@@ -186,23 +188,26 @@ impl Table {
     }
 
     /// The columns' values row by row, as `convert` takes them. It gets `None` for a missing one.
-    fn convert<T>(
+    fn convert<T: Clone + Default + Send>(
         &self,
         columns: &[usize],
-        convert: impl Fn(Option<f64>) -> Result<T, &'static str>,
+        convert: impl Fn(Option<f64>) -> Result<T, &'static str> + Sync,
     ) -> Result<Vec<T>> {
         let marks = match self.mark {
             Some(_) => vec![self.mark; columns.len()],
             None => number::marks(&self.cells, columns),
         };
-        let mut values = Vec::with_capacity(self.cells.lines.len() * columns.len());
-        for row in 0..self.cells.lines.len() {
-            for (&column, &mark) in columns.iter().zip(&marks) {
-                let value = number::read(self.cells.get(row, column), mark).and_then(&convert);
-                values.push(value.map_err(|why| self.mistake(row, column, why))?);
-            }
-        }
-        Ok(values)
+        let mut values = vec![T::default(); self.cells.lines.len() * columns.len()];
+        let rows = values.par_chunks_mut(columns.len().max(1)).enumerate().with_min_len(1024);
+        let first_mistake = rows.find_map_first(|(row, values)| {
+            values.iter_mut().zip(columns.iter().zip(&marks)).find_map(
+                |(value, (&column, &mark))| {
+                    let read = number::read(self.cells.get(row, column), mark).and_then(&convert);
+                    read.map(|read| *value = read).err().map(|why| self.mistake(row, column, why))
+                },
+            )
+        });
+        first_mistake.map_or(Ok(values), Err)
     }
 
     fn mistake(&self, row: usize, column: usize, why: &str) -> Error {

@@ -59,8 +59,8 @@ pub(super) fn marks(cells: &Cells, columns: &[usize]) -> Vec<Option<Mark>> {
 fn parse(cell: &str, mark: Mark) -> Option<f64> {
     let (decimal, other) = if mark == Mark::Point { ('.', ',') } else { (',', '.') };
     let finite = |text: &str| text.parse().ok().filter(|value: &f64| value.is_finite());
-    if cell.bytes().all(|byte| byte.is_ascii_digit()) {
-        return finite(cell);
+    if let Some(plain) = finite(cell).filter(|_| mark == Mark::Point || !cell.contains('.')) {
+        return Some(plain);
     }
     if let Some(share) = cell.strip_suffix('%').filter(|share| !share.ends_with('%')) {
         return finite(&format!("{}e-2", parse(share.trim_end(), mark)?));

@@ -91,6 +91,7 @@ fn classes_that_differ_in_case_need_a_list() {
     assert_eq!(labels(&["DOG", "cat"]).unwrap(), [1, 1, 0]);
     assert_eq!(labels(&["Cat", "cat", "dog"]).unwrap(), [1, 0, 2]);
     assert_error(labels(&["cat"]), &["line 4"]);
+    assert_error(read("x\ngrün\ngru\u{308}n.\n", "x").unwrap().distinct("x"), &["line 3"]);
     assert_eq!(read("x\n10\n9\n", "x").unwrap().distinct("x").unwrap(), ["9", "10"]);
 }
 

@@ -41,6 +41,11 @@ fn scaling_and_cropping_are_those_of_torchvision() {
     let expected = read_npy(folder(&[("x", &sample("scaled.npy"))]).path().join("x")).unwrap();
     let found = read(&sample("noise.png"), ImageSize::new(12, 12).crop(0.875)).unwrap();
     assert_near(&found, &expected.to_vec::<f32>().unwrap(), 1.01, "scaled");
+    let sizes =
+        (1..30).flat_map(|height| [1, 7, 26, 50].map(|width| ImageSize::new(height, width)));
+    sizes.for_each(|size| {
+        _ = [size, size.crop(0.93)].map(|size| read(&sample("noise.png"), size).unwrap())
+    });
 }
 
 #[test]

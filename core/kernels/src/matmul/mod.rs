@@ -64,6 +64,9 @@ impl Epilogue<'_> {
 
 /// Waking a thread costs about as much as this many multiply-adds.
 const WORK_PER_THREAD: usize = 1 << 21;
+/// With so few rows a product waits for memory, and takes as long as one with many.
+const FEW_ROWS: usize = 4;
+const ROWS_PER_READ: usize = 64;
 /// Enough rows to pay for packing `b` anew, and few enough to even out the threads.
 const ROWS_PER_TASK: usize = 2560;
 /// Tasks are cut at multiples of the register tile.
@@ -91,8 +94,12 @@ pub fn matmul(out: &mut [f32], a: Matrix, b: Matrix, epilogue: Epilogue, threads
         return;
     }
 
+    if m == 1 && b.col_stride == 1 && k >= 64 && useful_threads(threads, m, k * n) > 1 {
+        return row_times_rows(out, a.data, b.data, epilogue, useful_threads(threads, m, k * n));
+    }
+
     // Each task packs all of the operand that is not split, so split the larger one.
-    let threads = threads.min(out.len().saturating_mul(k) / WORK_PER_THREAD).max(1);
+    let threads = useful_threads(threads, m, k * n);
     let (height, width) = if m >= n {
         let tasks = m.div_ceil(ROWS_PER_TASK).next_multiple_of(threads);
         (m.div_ceil(tasks).next_multiple_of(TILE.0), n)
@@ -110,6 +117,46 @@ pub fn matmul(out: &mut [f32], a: Matrix, b: Matrix, epilogue: Epilogue, threads
         let Err(part) = large::compute(part) else { return };
         general::compute(part);
     });
+}
+
+/// One row times a matrix that is stored by rows. Memory is the limit, so each task reads a stretch
+/// of its own, and their sums are added up.
+fn row_times_rows(out: &mut [f32], a: &[f32], b: &[f32], epilogue: Epilogue, threads: usize) {
+    let (n, depth) = (out.len(), (a.len() / (2 * threads)).max(1));
+    let mut sums = vec![0.0; a.len().div_ceil(depth) * n];
+    matmul_each(&mut sums, threads, |task| {
+        let a = a.chunks(depth).nth(task).expect("there is a sum for each");
+        [Matrix::new(a, 1, a.len()), Matrix::new(&b[task * depth * n..][..a.len() * n], a.len(), n)]
+    });
+    crate::sum_rows(out, &sums);
+    epilogue.apply(out, 0, 0);
+}
+
+/// Writes the products of pairs of matrices, which `pair` gives by their index, one after the
+/// other.
+pub fn matmul_each<'a>(
+    out: &mut [f32],
+    threads: usize,
+    pair: impl Fn(usize) -> [Matrix<'a>; 2] + Sync,
+) {
+    if out.is_empty() {
+        return;
+    }
+    let [a, b] = pair(0);
+    let len = a.rows * b.cols;
+    let threads = useful_threads(threads, a.rows, b.data.len() * (out.len() / len));
+    // With few pairs, the threads share each product.
+    let (across, within) = if out.len() / len < threads { (1, threads) } else { (threads, 1) };
+    threads::for_each_chunk(out, len, across, &|index, out| {
+        let [a, b] = pair(index);
+        matmul(out, a, b, Epilogue::default(), within);
+    });
+}
+
+/// For so many rows, each of which meets `values` of the right operand.
+fn useful_threads(threads: usize, rows: usize, values: usize) -> usize {
+    let rows = if rows <= FEW_ROWS { ROWS_PER_READ } else { rows };
+    threads.min(rows.saturating_mul(values) / WORK_PER_THREAD).max(1)
 }
 
 /// A product whose sizes are known to fit together.
