@@ -94,7 +94,8 @@ impl Comparison {
         let mut contenders: Vec<Contender> = vec![Box::new(ours)];
         for &peer in &self.peers {
             let variants: &[&[&str]] = match (peer, workload, sizes.devices) {
-                (Peer::Jax, ..) | (Peer::Torch, Workload::Eager, 1) => &[&[]],
+                (Peer::Jax, Workload::Decode, _) => continue,
+                (Peer::Jax, ..) | (Peer::Torch, Workload::Eager | Workload::Decode, 1) => &[&[]],
                 (
                     Peer::Torch,
                     Workload::Mlp | Workload::Cnn | Workload::Resnet18 | Workload::Gpt,
@@ -188,6 +189,7 @@ fn arguments(workload: Workload, sizes: &Sizes) -> String {
         .map(|name| name.get_name().to_string())
         .into_iter()
         .chain(sizes.op.iter().map(|op| format!(" --op {op}")))
+        .chain(sizes.model.iter().map(|model| format!(" --model {model}")))
         .chain(options)
         .chain((sizes.platform != "cpu").then(|| format!(" --platform {}", sizes.platform)))
         .collect()

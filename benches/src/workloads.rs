@@ -2,11 +2,13 @@
 
 use std::num::NonZeroUsize;
 
+use gradlo::models::{CausalLm, Generator, Pretrained, Sampling};
 use gradlo::prelude::*;
 
 use crate::networks::{Gpt, Network, Stack, State, resnet18, train_step};
 
 const EAGER_CHAIN: usize = 1000;
+const DECODED: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Workload {
@@ -18,6 +20,8 @@ pub enum Workload {
     Resnet18,
     /// A training step of a decoder with 4 blocks, by AdamW
     Gpt,
+    /// 64 greedy tokens of the pretrained --model, after a prompt of --batch tokens
+    Decode,
     /// 1,000 dependent additions outside jit
     Eager,
     /// One all-reduce
@@ -38,6 +42,9 @@ pub struct Sizes {
     /// The length of a sequence, for workloads that have one (256)
     #[arg(long)]
     pub seq: Option<NonZeroUsize>,
+    /// The model of the Hugging Face hub to decode with (openai-community/gpt2)
+    #[arg(long)]
+    pub model: Option<String>,
     /// The family of operations. Without it, compare takes each, on a small and a large batch
     #[arg(long)]
     pub op: Option<String>,
@@ -88,6 +95,9 @@ impl Workload {
             Self::Op => {
                 Ok(crate::operations::prepare(sizes.op.as_deref().unwrap_or(""), batch(128))?)
             }
+            Self::Decode => {
+                decode(sizes.model.as_deref().unwrap_or("openai-community/gpt2"), batch(5))
+            }
             Self::Eager => eager(rng.uniform([batch(16)])),
             Self::Psum => psum(mesh.shard(&rng.uniform([mesh.size(), batch(8)]))?),
         }?)
@@ -104,6 +114,16 @@ fn training<M: Network>(mesh: &Mesh, model: M, batch: &Batch) -> gradlo::Result<
     batch.wait()?;
     let step = replicate(mesh, train_step::<M>);
     Ok(Box::new(move || step.call(&mut state, batch.clone())?.wait().and_then(|()| state.wait())))
+}
+
+fn decode(model: &str, prompt: usize) -> gradlo::Result<Step> {
+    let (generator, prompt) =
+        (Generator::new(CausalLm::from_pretrained(model)?), Vec::from_iter(0..prompt as u32));
+    Ok(Box::new(move || {
+        generator
+            .generate(&prompt, DECODED, Sampling::greedy())?
+            .try_for_each(|token| token.map(drop))
+    }))
 }
 
 fn eager(start: Tensor) -> gradlo::Result<Step> {

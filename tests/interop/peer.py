@@ -33,7 +33,12 @@ def language_model(name: str) -> Tensors:
     # The logits of GPT-2 reach 340, and over so many tokens PyTorch's own f32 values are up to
     # 1.2e-3 from its f64 ones. That error is mostly a shift, which the log-probabilities lack.
     whole = {"whole.tokens": tokens, "whole.output": model(tokens).logits.log_softmax(-1)}
-    return whole | {"tokens": prompt, "output": model(prompt).logits, "greedy": greedy, "text": text}
+    return whole | {
+        "tokens": prompt,
+        "output": model(prompt).logits,
+        "greedy": greedy,
+        "text": text,
+    }
 
 
 def encoder(name: str) -> Tensors:
