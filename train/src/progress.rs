@@ -71,9 +71,12 @@ impl Progress {
 
     /// Waits for the steps, and leaves the last state on the screen.
     pub fn finish(mut self) -> Result<()> {
-        self.advance(true)?;
-        self.bar.iter().for_each(ProgressBar::abandon);
-        Ok(())
+        // A bar would leave the cursor at the end of its line, so a plain line takes its place.
+        if let Some(bar) = self.bar.take() {
+            bar.finish_and_clear();
+            self.shown.1 = None;
+        }
+        self.advance(true)
     }
 
     fn advance(&mut self, is_last: bool) -> Result<()> {
