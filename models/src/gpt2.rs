@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::LanguageModel;
 use crate::config::{Others, Shared, activation, check_divides, check_sizes, require};
-use crate::language::{HEAD, decode, length, without_tied_head};
+use crate::language::{HEAD, decode, length, logits, without_tied_head};
 use crate::pretrained::{Architecture, accept_types, pretrained, renamed};
 
 /// The entries of `transformers`' `GPT2Config`, with its defaults: the smallest GPT-2.
@@ -91,10 +91,7 @@ impl LanguageModel for Gpt2 {
     }
 
     fn logits(&self, hidden: &Tensor) -> Tensor {
-        match &self.head {
-            Some(head) => head.forward(hidden),
-            None => self.tokens.logits(hidden),
-        }
+        logits(self.head.as_ref(), &self.tokens, hidden)
     }
 
     fn vocabulary(&self) -> usize {

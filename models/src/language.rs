@@ -5,7 +5,7 @@ use std::path::Path;
 use gradlo_core::bytes::Bytes;
 use gradlo_core::functional::type_of;
 use gradlo_core::{Error, ErrorKind, Result, Tensor, Tree, Weights};
-use gradlo_nn::{Attention, KvCache, Mask, Mode, Norm, TransformerBlock};
+use gradlo_nn::{Attention, Embedding, KvCache, Linear, Mask, Mode, Norm, TransformerBlock};
 use serde_json::Value;
 
 use crate::{Gpt2, Llama, Pretrained, Repo, llama, pretrained};
@@ -72,6 +72,15 @@ pub(crate) fn decode<N: Norm>(
         x = block.forward(&x, &Mask::causal(), cache.as_mut().map(|cache| &mut cache[at]), mode);
     }
     x
+}
+
+/// By the head, or else by the tokens' vectors.
+#[track_caller]
+pub(crate) fn logits(head: Option<&Linear>, tokens: &Embedding, hidden: &Tensor) -> Tensor {
+    match head {
+        Some(head) => head.forward(hidden),
+        None => tokens.logits(hidden),
+    }
 }
 
 /// Whichever language model a config describes.

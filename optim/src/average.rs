@@ -3,9 +3,9 @@
 use std::marker::PhantomData;
 
 use gradlo_core::functional::widened;
-use gradlo_core::{Param, Tensor, Tree, one_program};
+use gradlo_core::{Tensor, Tree, one_program};
 
-use crate::optimizer::{check, describe, trained};
+use crate::optimizer::{check, describe, set_trained, trained};
 use crate::{PerParam, Update};
 
 /// The average of the trained parameters of a model, in at least f32. It is a tree: keep it beside
@@ -77,12 +77,8 @@ impl<M: Tree> Average<M> {
     #[track_caller]
     pub fn of(&self, model: &M) -> M {
         check(&self.params, &trained(model), "Average::of", "model");
-        let (mut copy, mut values) = (model.duplicate(), self.values.iter());
-        copy.update_parts(|_, param: &mut Param| {
-            if !param.is_frozen() {
-                param.set(values.next().expect("it was checked").cast(param.dtype()));
-            }
-        });
+        let mut copy = model.duplicate();
+        set_trained(&mut copy, self.values.iter().cloned());
         copy
     }
 }

@@ -78,24 +78,18 @@ impl<M: Tree> Optimizer<M> {
     #[track_caller]
     pub fn update(&mut self, model: &mut M, gradients: impl Borrow<M>) {
         let (params, gradients) = (trained(model), trained(gradients.borrow()));
-        self.check("model", &params);
-        self.check("gradients", &gradients);
-        let stepped = one_program!({
-            let update = |((path, param), (_, gradient)): (_, (_, &Param))| {
-                Update::new(path, param, gradient)
-            };
-            self.step(params.into_iter().zip(gradients).map(update).collect(), model)
-        });
-        let mut stepped = stepped.into_iter();
-        model.update_parts(|_, param: &mut Param| {
-            if !param.is_frozen() {
-                param.set(stepped.next().expect("there is one for each parameter"));
-            }
-        });
+        check(&self.params, &params, "Optimizer::update", "model");
+        check(&self.params, &gradients, "Optimizer::update", "gradients");
+        let stepped = one_program!(self.step(&params, &gradients));
+        set_trained(model, stepped);
     }
 
     /// The new values of the trained parameters.
-    fn step(&mut self, mut updates: Vec<Update>, model: &M) -> Vec<Tensor> {
+    fn step(&mut self, params: &[(String, &Param)], gradients: &[(String, &Param)]) -> Vec<Tensor> {
+        let update = |((path, param), (_, gradient)): (&(String, &Param), &(_, &Param))| {
+            Update::new(path.clone(), param, gradient)
+        };
+        let mut updates: Vec<_> = params.iter().zip(gradients).map(update).collect();
         let is_due = self.gate.admit(&mut updates);
         let if_due = |new: &Tensor, old: &Tensor| {
             is_due.iter().fold(new.clone(), |new, is| is.select(new, old))
@@ -106,10 +100,10 @@ impl<M: Tree> Optimizer<M> {
             self.chain = self.chain.zip_tensors(&before, if_due);
         }
         self.steps = if_due(&(&self.steps + 1), &self.steps);
-        let stepped = |(Update { param, value, .. }, (_, old)): (_, (_, &Param))| {
+        let stepped = |(Update { param, value, .. }, (_, old)): (_, &(_, &Param))| {
             if_due(&(param - rate.cast(value.dtype()) * value).cast(old.dtype()), old)
         };
-        updates.into_iter().zip(trained(model)).map(stepped).collect()
+        updates.into_iter().zip(params).map(stepped).collect()
     }
 
     /// The learning rate of the next step, with its schedule, as a scalar.
@@ -134,11 +128,6 @@ impl<M: Tree> Optimizer<M> {
     pub fn skipped(&self) -> Tensor {
         self.gate.skipped.clone().unwrap_or_else(|| 0.into())
     }
-
-    #[track_caller]
-    fn check(&self, what: &str, params: &[(String, &Param)]) {
-        check(&self.params, params, "Optimizer::update", what);
-    }
 }
 
 /// The Euclidean norm of all `Param`s that are not frozen, such as those of a gradient.
@@ -155,6 +144,16 @@ pub(crate) fn trained(model: &impl Tree) -> Vec<(String, &Param)> {
     // It refuses a parameter that stands at two paths.
     model.named_params();
     model.named_parts::<Param>().into_iter().filter(|(_, param)| !param.is_frozen()).collect()
+}
+
+/// Gives the [`trained`] parameters these values, in their order and in their own dtypes.
+pub(crate) fn set_trained(model: &mut impl Tree, values: impl IntoIterator<Item = Tensor>) {
+    let mut values = values.into_iter();
+    model.update_parts(|_, param: &mut Param| {
+        if !param.is_frozen() {
+            param.set(values.next().expect("there is one for each parameter").cast(param.dtype()));
+        }
+    });
 }
 
 pub(crate) fn describe(params: &[(String, &Param)]) -> Vec<String> {

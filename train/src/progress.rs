@@ -84,14 +84,14 @@ impl Progress {
             (self.loss, self.left.start) = (Some(loss), self.left.start + 1);
         }
         let (Some(loss), done) = (&self.loss, self.left.start) else { return Ok(()) };
+        let first = *self.first.get_or_insert((Instant::now(), done));
         let pause =
             if self.bar.is_some() { Duration::from_millis(100) } else { Duration::from_secs(10) };
         if !(is_last || self.shown.0.elapsed() >= pause) || self.shown.1 == Some(done) {
-            self.first.get_or_insert((Instant::now(), done));
             return Ok(());
         }
         let loss = number(loss)?;
-        let (since, from) = self.first.filter(|first| first.1 < done).unwrap_or(self.made);
+        let (since, from) = if first.1 < done { first } else { self.made };
         let rate = (done - from) as f64 / since.elapsed().as_secs_f64();
         let left = FormattedDuration(
             Duration::try_from_secs_f64(self.left.len() as f64 / rate).unwrap_or_default(),
@@ -108,7 +108,6 @@ impl Progress {
             None => eprintln!("{line}"),
         }
         self.shown = (Instant::now(), Some(done));
-        self.first.get_or_insert((Instant::now(), done));
         Ok(())
     }
 }

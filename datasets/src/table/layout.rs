@@ -25,10 +25,6 @@ pub(super) struct Cells {
     values: StringRecord,
 }
 
-pub(super) fn same_name(a: &str, b: &str) -> bool {
-    folded(a) == folded(b)
-}
-
 /// A name without what is often only a way to type it: letter case, the composition of accents, the
 /// width of letters, and a full stop at its end.
 pub(super) fn folded(name: &str) -> String {

@@ -3,12 +3,12 @@
 mod layout;
 mod number;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use gradlo_core::bytes::{Bytes, unreadable};
 use gradlo_core::{Error, Result, Tensor};
-use layout::{Cells, Header, folded, same_name};
+use layout::{Cells, Header, folded};
 use number::Mark;
 use rayon::prelude::*;
 
@@ -156,13 +156,10 @@ impl Table {
     /// only between classes that differ in nothing else.
     pub fn labels(&self, column: &str, classes: &[impl AsRef<str>]) -> Result<Tensor> {
         let (texts, column) = (self.texts(column)?, self.find(column)?);
-        let mut labels = HashMap::new();
-        for text in BTreeSet::from_iter(&texts) {
-            labels.insert(text, position(classes, text).ok());
-        }
-        let label = |(row, text)| match labels[&text] {
-            Some(label) => Ok(label as i32),
-            None => Err(self.mistake(row, column, "is not exactly one of the classes")),
+        let position = positions(classes);
+        let label = |(row, text): (_, &&str)| match position(text) {
+            Ok(label) => Ok(label as i32),
+            Err(_) => Err(self.mistake(row, column, "is not exactly one of the classes")),
         };
         Ok(Tensor::from_vec(
             texts.iter().enumerate().map(label).collect::<Result<_>>()?,
@@ -171,19 +168,20 @@ impl Table {
     }
 
     fn find(&self, name: &str) -> Result<usize> {
-        position(&self.cells.names, name).map_err(|count| {
-            let some: Vec<_> = self.columns().into_iter().take(40).collect();
-            unreadable(&self.path, format!("it has {count} columns named {name:?} among {some:?}"))
-        })
+        Ok(self.find_all([name])?[0])
     }
 
     fn find_all(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<usize>> {
-        let mut exact = HashMap::new();
-        for (at, name) in self.cells.names.iter().enumerate() {
-            exact.entry(&name[..]).and_modify(|only| *only = None).or_insert(Some(at));
-        }
-        let find =
-            |name: &str| exact.get(name).copied().flatten().map_or_else(|| self.find(name), Ok);
+        let position = positions(&self.cells.names);
+        let find = |name: &str| {
+            position(name).map_err(|count| {
+                let some: Vec<_> = self.columns().into_iter().take(40).collect();
+                unreadable(
+                    &self.path,
+                    format!("it has {count} columns named {name:?} among {some:?}"),
+                )
+            })
+        };
         names.into_iter().map(|name| find(name.as_ref())).collect()
     }
 
@@ -221,16 +219,17 @@ fn owned(names: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
     names.into_iter().map(|name| name.as_ref().into()).collect()
 }
 
-/// The one place of a name, as it is spelt or else in any case, or how many it has.
-fn position(names: &[impl AsRef<str>], name: &str) -> Result<usize, usize> {
-    let places = |same: fn(&str, &str) -> bool| -> Vec<_> {
-        (0..names.len()).filter(|&at| same(names[at].as_ref(), name)).collect()
-    };
-    match Some(places(|a, b| a == b))
-        .filter(|exact| !exact.is_empty())
-        .unwrap_or_else(|| places(same_name))[..]
-    {
-        [only] => Ok(only),
-        ref others => Err(others.len()),
+/// Looks up the one place of a name, as it is spelt or else in any case, or how many it has.
+fn positions(names: &[impl AsRef<str>]) -> impl Fn(&str) -> Result<usize, usize> {
+    let [exact, alike] = [str::to_owned, folded].map(|key| {
+        let mut places = HashMap::<_, Vec<_>>::new();
+        for (at, name) in names.iter().enumerate() {
+            places.entry(key(name.as_ref())).or_default().push(at);
+        }
+        places
+    });
+    move |name| match exact.get(name).or_else(|| alike.get(&folded(name))).map(Vec::as_slice) {
+        Some(&[only]) => Ok(only),
+        others => Err(others.map_or(0, <[_]>::len)),
     }
 }

@@ -223,7 +223,7 @@ impl Checkpoints {
 
     /// Reads and checks a checkpoint. The writer notes beside it whether it is damaged, so that no
     /// later run keeps it in the place of a whole one.
-    fn read(&mut self, step: usize) -> Result<(Manifest, Weights), Failure> {
+    fn read(&mut self, step: usize) -> Result<(Weights, Manifest), Failure> {
         let (storage, note) = (&*self.storage, manifest::name(step, DAMAGED));
         let read = Manifest::read(storage, step)
             .and_then(|manifest| Ok((manifest.weights(storage)?, manifest)));
@@ -238,7 +238,7 @@ impl Checkpoints {
             }
             _ => {}
         }
-        read.map(|(weights, manifest)| (manifest, weights))
+        read
     }
 
     fn load<U: DeserializeOwned>(
@@ -246,7 +246,7 @@ impl Checkpoints {
         step: usize,
         state: &mut impl Tree,
     ) -> Result<Restored<U>, Failure> {
-        let (manifest, weights) = self.read(step)?;
+        let (weights, manifest) = self.read(step)?;
         let unfit = |cause: &dyn std::fmt::Display| {
             Error::new(
                 ErrorKind::Io,
@@ -264,7 +264,7 @@ impl Checkpoints {
     /// The tensors of one checkpoint, to load a part of them: `weights(step)?.within("model")`.
     pub fn weights(&mut self, step: usize) -> Result<Weights> {
         self.wait()?;
-        Ok(self.read(step)?.1)
+        Ok(self.read(step)?.0)
     }
 
     /// The steps that have a checkpoint, in rising order. It waits for the save that is under way.

@@ -94,12 +94,12 @@ pub fn matmul(out: &mut [f32], a: Matrix, b: Matrix, epilogue: Epilogue, threads
         return;
     }
 
-    if m == 1 && b.col_stride == 1 && k >= 64 && useful_threads(threads, m, k * n) > 1 {
-        return row_times_rows(out, a.data, b.data, epilogue, useful_threads(threads, m, k * n));
+    let threads = useful_threads(threads, m, k * n);
+    if m == 1 && b.col_stride == 1 && k >= 64 && threads > 1 {
+        return row_times_rows(out, a.data, b.data, epilogue, threads);
     }
 
     // Each task packs all of the operand that is not split, so split the larger one.
-    let threads = useful_threads(threads, m, k * n);
     let (height, width) = if m >= n {
         let tasks = m.div_ceil(ROWS_PER_TASK).next_multiple_of(threads);
         (m.div_ceil(tasks).next_multiple_of(TILE.0), n)
