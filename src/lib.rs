@@ -32,15 +32,16 @@
 
 pub use gradlo_core::{
     At, Axes, Borrowed, ByPath, Collectives, Compiled, ConvOptions, Cost, DType, Device, Element,
-    Ellipsis, Error, ErrorKind, Indices, Interpolation, Jit, KeepDims, Loss, MapAxes, Mesh,
-    NewAxis, Operand, Options, PadMode, Padding, Param, Pullback, Result, Rng, Runtime, Select,
-    Side, Sizes, Step, Tensor, Tree, Triangle, Values, Weights, axis_index, bf16, cond, custom_jvp,
-    custom_vjp, device_count, devices, einsum, eval_shape, f16, find_nans, grad, hessian, init,
-    jacfwd, jacrev, jit, jvp, local_device_count, local_devices, process_count, process_index,
-    remat, scan, scan_reverse, signature, test_devices, tree, value_and_grad, vjp, vmap,
-    vmap_along, while_loop,
+    Ellipsis, Error, ErrorKind, Indices, Interpolation, Jit, KeepDims, LocalShard, Loss, MapAxes,
+    Mesh, NewAxis, Operand, Options, PadMode, Padding, Param, Platform, Pullback, Result, Rng,
+    Runtime, Select, Side, Sizes, Spec, Step, Tensor, Tree, Triangle, Values, Weights, axis_index,
+    barrier, bf16, broadcast, cond, custom_jvp, custom_vjp, device_count, devices, einsum,
+    eval_shape, f16, find_nans, gather, grad, hessian, init, jacfwd, jacrev, jit, jvp,
+    local_device_count, local_devices, process_count, process_index, remat, scan, scan_reverse,
+    signature, test_devices, tree, value_and_grad, vjp, vmap, vmap_along, while_loop,
+    without_deadline,
 };
-pub use gradlo_distributed::{Spec, pmap, replicate, shard_map};
+pub use gradlo_distributed::{fully_shard, pmap, replicate, shard_map};
 #[doc(inline)]
 pub use {
     gradlo_datasets as datasets, gradlo_models as models, gradlo_nn as nn, gradlo_optim as optim,
@@ -55,8 +56,8 @@ pub mod prelude {
     pub use crate::{
         Collectives, DType, Ellipsis, Jit, KeepDims, Mesh, NewAxis, Options, Param, Rng, Select,
         Spec, Step, Tensor, Tree, Weights, axis_index, cond, custom_jvp, custom_vjp, einsum,
-        eval_shape, grad, hessian, jacfwd, jacrev, jit, jvp, pmap, remat, replicate, scan,
-        scan_reverse, shard_map, value_and_grad, vjp, vmap, vmap_along, while_loop,
+        eval_shape, fully_shard, grad, hessian, jacfwd, jacrev, jit, jvp, pmap, remat, replicate,
+        scan, scan_reverse, shard_map, value_and_grad, vjp, vmap, vmap_along, while_loop,
     };
 }
 
@@ -69,5 +70,6 @@ pub mod prelude {
 #[doc = include_str!("../docs/optimizers.md")]
 #[doc = include_str!("../docs/data.md")]
 #[doc = include_str!("../docs/checkpoints.md")]
+#[doc = include_str!("../docs/hosts.md")]
 #[doc = include_str!("../docs/debugging.md")]
 struct Manual;

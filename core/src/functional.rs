@@ -107,6 +107,40 @@ impl BatchDevices {
     }
 }
 
+/// The job, if the runtime has started and joined one.
+pub fn joined_job() -> Option<&'static gradlo_job::Job> {
+    crate::Runtime::started()?.job()
+}
+
+/// The checksum of a tensor that each process has made for itself, and that may so differ between
+/// them. One on a mesh of several processes has none.
+pub fn own_checksum(x: &Tensor) -> crate::Result<Option<u64>> {
+    match x.data() {
+        crate::tensor::Data::Device(shards)
+            if shards.sharding.mesh.spans_processes() || !x.is_whole_here() =>
+        {
+            Ok(None)
+        }
+        _ => Ok(Some(xxhash_rust::xxh3::xxh3_64(x.to_host()?.bytes()))),
+    }
+}
+
+/// A generator whose draws also differ between devices that have the same part of the batch and
+/// different parts of `x`, such as other heads. It is `None` if there are no such devices.
+#[track_caller]
+pub fn rng_for(rng: &mut crate::Rng, x: &Tensor) -> Option<crate::Rng> {
+    let scope = graph::scope()?;
+    let axes = x.ty().varying - scope.batch_axes;
+    (scope.mesh.count(axes) > 1).then(|| rng.split().fold_in(ops::device_index(axes)))
+}
+
+/// If a weight's rows are split over devices, what adds up their products with it.
+pub fn sum_over_rows(weight: &Param) -> Option<impl Fn(&Tensor) -> Tensor> {
+    let scope = graph::scope()?;
+    let (_, _, over) = scope.cuts_of(weight.id(), weight).find(|cut| cut.0 + 2 == weight.ndim())?;
+    Some(move |products: &Tensor| products.all_reduce(over))
+}
+
 /// How a parameter is split over the devices. Its methods take tensors of the parameter's shape.
 #[derive(Clone, Debug)]
 pub struct Shard {

@@ -1,7 +1,7 @@
 //! The core of gradlo: tensors, the graph, transformations, StableHLO, devices and trees.
 //!
 //! Programs use it through the `gradlo` crate. The other gradlo crates build on [`layout`],
-//! [`functional`] and [`bytes`].
+//! [`functional`], [`bytes`] and [`machine`].
 
 mod autodiff;
 pub mod bytes;
@@ -10,7 +10,9 @@ mod dtype;
 mod error;
 pub mod functional;
 mod graph;
+mod hosts;
 mod jit;
+pub mod machine;
 mod mesh;
 mod ops;
 mod random;
@@ -28,7 +30,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use gradlo_macros::Tree;
 pub use graph::find_nans;
 pub use half::{bf16, f16};
-pub use jit::{Compiled, Cost, Jit, jit, layout, signature};
+pub use hosts::{barrier, broadcast, gather, without_deadline};
+pub use jit::{Compiled, Cost, Jit, Spec, jit, layout, signature};
 pub use mesh::Mesh;
 pub use ops::{
     At, Collectives, ConvOptions, Ellipsis, Indices, Interpolation, NewAxis, Operand, PadMode,
@@ -36,11 +39,11 @@ pub use ops::{
 };
 pub use random::Rng;
 pub use runtime::{
-    Device, Options, Runtime, device_count, devices, init, local_device_count, local_devices,
-    process_count, process_index,
+    Device, Options, Platform, Runtime, device_count, devices, init, local_device_count,
+    local_devices, process_count, process_index,
 };
 pub use shape::{Axes, KeepDims};
-pub use tensor::{Tensor, Values};
+pub use tensor::{LocalShard, Tensor, Values};
 pub use transform::{
     ByPath, MapAxes, cond, custom_jvp, custom_vjp, eval_shape, remat, scan, scan_reverse, vmap,
     vmap_along, while_loop,

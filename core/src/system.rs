@@ -3,9 +3,11 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
+
+use gradlo_job::Job;
 
 use crate::cache::lock;
 
@@ -90,6 +92,34 @@ fn is_at_work() -> bool {
     AT_WORK.load(Ordering::Acquire) > 0
 }
 
+static JOB: OnceLock<&'static Job> = OnceLock::new();
+
+/// Has the process tell its job how it ends, and then skip the destructors of the libraries that
+/// hold its connections.
+pub(crate) fn leave_at_exit(job: &'static Job) {
+    JOB.get_or_init(|| job);
+    skip_destructors_while_at_work();
+}
+
+/// Ends a process whose job has failed. It takes no lock, since any thread may be stuck with one.
+pub(crate) fn end_with_the_job(cause: &str) {
+    let line = format!("gradlo: the job has failed: {cause}\n");
+    // SAFETY: the line is borrowed during the call, and the second takes no pointer.
+    unsafe {
+        libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len());
+        libc::_exit(gradlo_job::ENDED_BY_PEER.into());
+    }
+}
+
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn end_at_once(status: i32) {
+    // SAFETY: a null stream stands for all of C's; Rust has flushed its own.
+    unsafe {
+        libc::fflush(std::ptr::null_mut());
+        libc::_exit(status);
+    }
+}
+
 /// Has a process that exits while the plugin is at work end at once, with its status. The plugin's
 /// destructors would free what that work uses, and waiting for it might never end.
 /// Call this after loading the plugin.
@@ -102,12 +132,10 @@ pub(crate) fn skip_destructors_while_at_work() {
             fn on_exit(handler: extern "C" fn(c_int, *mut c_void), state: *mut c_void) -> c_int;
         }
         extern "C" fn end(status: c_int, _: *mut c_void) {
-            if is_at_work() {
-                // SAFETY: a null stream stands for all of C's; Rust has flushed its own.
-                unsafe {
-                    libc::fflush(std::ptr::null_mut());
-                    libc::_exit(status);
-                }
+            match JOB.get() {
+                Some(job) => end_at_once(job.leave(status)),
+                None if is_at_work() => end_at_once(status),
+                None => {}
             }
         }
         // SAFETY: the declaration is glibc's, and the handler is a static function without state.

@@ -31,6 +31,13 @@ pub trait Dataset: Send + Sync + 'static {
 
     /// The examples at `indices`, in that order. A loader calls this on a thread of its own.
     fn batch(&self, indices: &[usize]) -> Result<Self::Batch>;
+
+    /// The examples at `own`, which are one process's share of those at `all`. Each share of a
+    /// batch must have the same shapes, so a dataset whose shapes depend on the batch overrides it.
+    fn share(&self, own: &[usize], all: &[usize]) -> Result<Self::Batch> {
+        let _ = all;
+        self.batch(own)
+    }
 }
 
 pub(crate) fn check_indices(indices: &[usize], len: usize) -> Result<()> {

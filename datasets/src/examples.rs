@@ -120,14 +120,25 @@ impl<T: Tree> Dataset for Examples<T> {
     }
 
     fn batch(&self, indices: &[usize]) -> Result<T> {
-        check_indices(indices, self.len)?;
+        self.share(indices, indices)
+    }
+
+    /// If there are sequences, the other processes' examples are made too, for their lengths.
+    fn share(&self, indices: &[usize], all: &[usize]) -> Result<T> {
+        check_indices(indices, self.len).and(check_indices(all, self.len))?;
         if indices.is_empty() {
             return usage("a batch cannot have 0 examples");
         }
         let mut examples =
             indices.par_iter().map(|&index| (self.make)(index)).collect::<Result<Vec<_>>>()?;
-        let lengths = self.lengths(&examples, indices)?;
+        let mut lengths = self.lengths(&examples, indices)?;
         if !lengths.is_empty() {
+            let own: std::collections::HashSet<_> = indices.iter().collect();
+            let others = all.par_iter().filter(|index| !own.contains(index));
+            let others = others.map(|&index| self.lengths(&[(self.make)(index)?], &[index]));
+            for theirs in others.collect::<Result<Vec<_>>>()? {
+                lengths.iter_mut().zip(theirs).for_each(|(len, other)| *len = other.max(*len));
+            }
             examples.par_iter_mut().try_for_each(|example| pad(example, &lengths))?;
         }
         let first = &examples[0];

@@ -25,8 +25,19 @@ pub struct Loader<B> {
     maps: u64,
 }
 
-/// Reads the examples at some indices, for a seed and an epoch.
-type Read<B> = dyn Fn(&[usize], [u64; 2]) -> Result<B> + Send + Sync;
+type Read<B> = dyn Fn(&Share) -> Result<B> + Send + Sync;
+
+/// What this process reads of one batch.
+struct Share {
+    /// The examples of the whole batch, of which those from `real` on are padding.
+    all: Vec<usize>,
+    real: usize,
+    /// Which of them this process reads, and their examples.
+    rows: Vec<usize>,
+    own: Vec<usize>,
+    /// The seed and the epoch.
+    key: [u64; 2],
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Order {
@@ -47,7 +58,8 @@ impl<B: Tree> Loader<B> {
     /// Batches of `batch_size` examples, counted over all devices.
     pub fn new(dataset: impl Dataset<Batch = B>, batch_size: usize) -> Self {
         let order = Order { examples: dataset.len(), batch_size, seed: None };
-        let read = move |indices: &[usize], _| checked(dataset.batch(indices)?, indices.len());
+        let read =
+            move |Share { own, all, .. }: &Share| checked(dataset.share(own, all)?, own.len());
         Self { read: Arc::new(read), order, mesh: None, maps: 0 }
     }
 
@@ -57,7 +69,8 @@ impl<B: Tree> Loader<B> {
         Self { order: Order { seed: Some(seed), ..self.order }, ..self }
     }
 
-    /// Splits each batch over the devices of `mesh`, ready for `replicate`.
+    /// Splits each batch over the devices of `mesh`, ready for `replicate`. In a job, each process
+    /// reads only the examples of its own devices.
     #[must_use]
     pub fn on(self, mesh: &Mesh) -> Self {
         Self { mesh: Some(mesh.clone()), ..self }
@@ -70,9 +83,9 @@ impl<B: Tree> Loader<B> {
         function: impl Fn(B, &mut [Draws]) -> Result<C> + Send + Sync + 'static,
     ) -> Loader<C> {
         let Self { read, order, mesh, maps } = self;
-        let read = move |indices: &[usize], key @ [seed, epoch]: [u64; 2]| {
-            let draws = indices.iter().map(|&index| Draws::new(&[seed, epoch, maps, index as u64]));
-            checked(function(read(indices, key)?, &mut draws.collect::<Vec<_>>())?, indices.len())
+        let read = move |share @ Share { own, key: [seed, epoch], .. }: &Share| {
+            let draws = own.iter().map(|&index| Draws::new(&[*seed, *epoch, maps, index as u64]));
+            checked(function(read(share)?, &mut draws.collect::<Vec<_>>())?, own.len())
         };
         Loader { read: Arc::new(read), order, mesh, maps: maps + 1 }
     }
@@ -95,7 +108,7 @@ impl<B: Tree> Loader<B> {
     /// The batches of the epoch with this number.
     pub fn epoch(&self, number: usize) -> Batches<B> {
         let len = self.check_shuffle().map(|()| self.steps_per_epoch());
-        self.start(len, move |step| (number, step), self.read.clone())
+        self.start(len, move |step| (number, step), self.read.clone(), 0)
     }
 
     /// The batches of these steps, which are counted from the start of epoch 0 and run on from one
@@ -110,6 +123,7 @@ impl<B: Tree> Loader<B> {
             len,
             move |step| ((start + step) / each, (start + step) % each),
             self.read.clone(),
+            0,
         )
     }
 
@@ -137,12 +151,14 @@ impl<B: Tree> Loader<B> {
         Ok(self.steps(place.step..end))
     }
 
-    /// `locate` gives the epoch of each batch, and its number in that.
+    /// `locate` gives the epoch of each batch, and its number in that. A batch is filled up to
+    /// `least` rows.
     fn start<C: Tree>(
         &self,
         len: Result<usize>,
         locate: impl Fn(usize) -> (usize, usize) + Send + 'static,
         read: Arc<Read<C>>,
+        least: usize,
     ) -> Batches<C> {
         let (order, mesh) = (self.order, self.mesh.clone());
         let len =
@@ -153,9 +169,21 @@ impl<B: Tree> Loader<B> {
             };
         Batches::start(len, move |step| {
             let (epoch, step) = locate(step);
-            let batch = read(&order.indices(epoch, step), [order.seed.unwrap_or(0), epoch as u64])?;
+            let mut all = order.indices(epoch, step);
+            let real = all.len();
+            all.resize(real.max(least), all[0]);
+            // A process without a device in the mesh needs all rows, to learn the batch's shapes.
+            let rows = mesh.as_ref().map(|mesh| mesh.local_rows(all.len())).transpose()?;
+            let rows = rows.filter(|rows| !rows.is_empty());
+            let place = if rows.is_some() { Mesh::shard_local } else { Mesh::shard };
+            let rows = rows.unwrap_or_else(|| (0..all.len()).collect());
+            let (own, key) = (
+                rows.iter().map(|&row| all[row]).collect(),
+                [order.seed.unwrap_or(0), epoch as u64],
+            );
+            let batch = read(&Share { all, real, rows, own, key })?;
             match &mesh {
-                Some(mesh) => mesh.shard(&batch),
+                Some(mesh) => place(mesh, &batch),
                 None => Ok(batch),
             }
         })
@@ -218,15 +246,13 @@ impl<B: Tree> Padded<B> {
         let rows = order
             .examples
             .min(order.batch_size)
-            .next_multiple_of(mesh.as_ref().map_or(1, Mesh::size));
+            .next_multiple_of(mesh.as_ref().map_or(1, Mesh::batch_parts));
         let read = read.clone();
-        let padded = move |real: &[usize], key| {
-            let mut indices = real.to_vec();
-            indices.resize(rows, real[0]);
-            let mask = (0..rows).map(|row| row < real.len()).collect();
-            Ok((read(&indices, key)?, Tensor::from_vec(mask, [rows])))
+        let padded = move |share: &Share| {
+            let mask = share.rows.iter().map(|&row| row < share.real).collect();
+            Ok((read(share)?, Tensor::from_vec(mask, [share.rows.len()])))
         };
         let len = order.examples.div_ceil(order.batch_size.max(1));
-        self.0.start(Ok(len), move |step| (number, step), Arc::new(padded))
+        self.0.start(Ok(len), move |step| (number, step), Arc::new(padded), rows)
     }
 }

@@ -5,5 +5,5 @@ mod replicate;
 mod shard_map;
 
 pub use pmap::pmap;
-pub use replicate::replicate;
-pub use shard_map::{Spec, shard_map};
+pub use replicate::{fully_shard, replicate};
+pub use shard_map::shard_map;

@@ -10,6 +10,9 @@ use gradlo_core::{Compiled, Error, ErrorKind, Mesh, Result};
 /// along a new first axis. Scalars, `Rng`s and arguments taken by reference are whole on each
 /// device. The one axis of the mesh is named [`Mesh::DATA`].
 ///
+/// In a job, as in JAX, each process passes the entries of its own devices and gets their results,
+/// while collectives reach the devices of all.
+///
 /// ```
 /// # use gradlo::prelude::*;
 /// gradlo::init(Options::default().host_device_count(8))?;
@@ -44,7 +47,12 @@ impl Layout for Pmap {
         if let Some(other) = mapped.find(|other| other.shape[0] != first.shape[0]) {
             return mistake(format!("the first axes of {first} and {other} differ in size"));
         }
-        Mesh::new(&gradlo_core::devices()?, &[(Mesh::DATA, first.shape[0])])
+        let (each, all) = (first.shape[0], gradlo_core::devices()?);
+        // This says whether this process has enough.
+        Mesh::new(&gradlo_core::local_devices()?, &[(Mesh::DATA, each)])?;
+        let of_processes = all.chunk_by(|a, b| a.process_index() == b.process_index());
+        let devices: Vec<_> = of_processes.flat_map(|own| &own[..each]).copied().collect();
+        Mesh::new(&devices, &[(Mesh::DATA, devices.len())])
     }
 
     fn argument(&self, leaf: &Leaf) -> Result<Split> {

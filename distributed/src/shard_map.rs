@@ -1,10 +1,8 @@
 //! The general way to run on a mesh: any axis of any tensor, split along any named axes.
 
-use std::sync::Arc;
-
 use gradlo_core::layout::{Layout, Leaf, Split};
 use gradlo_core::signature::Traceable;
-use gradlo_core::{Compiled, Error, ErrorKind, Mesh, Result};
+use gradlo_core::{Compiled, Error, ErrorKind, Mesh, Result, Spec};
 
 /// Compiles `function`, as `jit` does, to run on every device of `mesh` with its own part of each
 /// argument, as that argument's [`Spec`] says. `results` has one spec for all tensors of the
@@ -39,51 +37,6 @@ pub fn shard_map<'f, A, R>(
     Compiled::with_layout(ShardMap { mesh: mesh.clone(), arguments, results }, function)
 }
 
-/// How the tensors of a tree are split over a mesh. Scalars and `Rng`s are never split.
-#[derive(Clone, Default)]
-pub struct Spec {
-    by_path: Option<Arc<Choose>>,
-    cuts: Vec<(isize, String)>,
-}
-
-type Choose = dyn Fn(&str) -> Spec + Send + Sync;
-
-impl Spec {
-    /// Each device has all of each tensor.
-    pub fn whole() -> Self {
-        Self::default()
-    }
-
-    /// Splits `axis` of each tensor along the mesh axis `over`.
-    pub fn split(axis: isize, over: &str) -> Self {
-        Self::whole().and(axis, over)
-    }
-
-    /// Splits along one more mesh axis. Several that split one axis go in the mesh's order.
-    #[must_use]
-    pub fn and(mut self, axis: isize, over: &str) -> Self {
-        self.cuts.push((axis, over.into()));
-        self
-    }
-
-    /// Chooses a spec for each tensor by its path, such as `layers.0.weight`.
-    pub fn by_path(choose: impl Fn(&str) -> Spec + Send + Sync + 'static) -> Self {
-        Self { by_path: Some(Arc::new(choose)), cuts: Vec::new() }
-    }
-
-    fn cuts(&self, path: &str) -> Vec<(isize, String)> {
-        let chosen = self.by_path.iter().flat_map(|choose| choose(path).cuts(path));
-        chosen.chain(self.cuts.iter().cloned()).collect()
-    }
-
-    fn of(&self, leaf: &Leaf) -> Split {
-        match leaf.is_key || leaf.shape.is_empty() {
-            true => Split::Whole,
-            false => Split::Named(self.cuts(leaf.path)),
-        }
-    }
-}
-
 struct ShardMap {
     mesh: Mesh,
     arguments: Vec<Spec>,
@@ -107,13 +60,13 @@ impl Layout for ShardMap {
     }
 
     fn argument(&self, leaf: &Leaf) -> Result<Split> {
-        Ok(spec(&self.arguments, leaf, "arguments")?.of(leaf))
+        Ok(Split::of(spec(&self.arguments, leaf, "arguments")?, leaf))
     }
 
     fn result(&self, leaf: &Leaf) -> Result<Split> {
         match &self.results[..] {
-            [all] => Ok(all.of(leaf)),
-            each => Ok(spec(each, leaf, "tensors of the result")?.of(leaf)),
+            [all] => Ok(Split::of(all, leaf)),
+            each => Ok(Split::of(spec(each, leaf, "tensors of the result")?, leaf)),
         }
     }
 }

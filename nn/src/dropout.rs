@@ -1,6 +1,6 @@
 //! Dropout.
 
-use gradlo_core::functional::{type_of, widened};
+use gradlo_core::functional::{rng_for, type_of, widened};
 use gradlo_core::{Tensor, Tree, one_program};
 
 use crate::Mode;
@@ -26,6 +26,8 @@ impl Dropout {
     pub fn forward(&self, x: &Tensor, mode: &mut Mode) -> Tensor {
         assert!(x.dtype().is_float(), "Dropout: {} is not a float", type_of(x));
         let Some(rng) = mode.rng().filter(|_| self.rate > 0.0) else { return x.clone() };
+        let mut own = rng_for(rng, x);
+        let rng = own.as_mut().unwrap_or(rng);
         let kept = 1.0 - self.rate;
         let scale = if kept > 0.0 { kept.recip() } else { 0.0 };
         one_program!(rng.bernoulli(x.shape(), kept).select(widened(x) * scale, 0).cast(x.dtype()))

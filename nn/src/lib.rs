@@ -16,6 +16,7 @@ mod lora;
 mod loss;
 mod mode;
 mod norm;
+mod parallel;
 mod pool;
 mod recurrent;
 mod transformer;
@@ -37,6 +38,7 @@ pub use loss::{
 };
 pub use mode::Mode;
 pub use norm::{GroupNorm, LayerNorm, Norm, RmsNorm};
+pub use parallel::tensor_parallel;
 pub use pool::{Pool, adaptive_average_pool, adaptive_max_pool};
 pub use recurrent::{Gru, Lstm, Recurrent};
 pub use transformer::{FeedForward, TransformerBlock};

@@ -1,5 +1,6 @@
 //! The fully connected layer.
 
+use gradlo_core::functional::sum_over_rows;
 use gradlo_core::{Param, Rng, Tensor, Tree, one_program};
 
 use crate::{Init, Lora, dense};
@@ -36,9 +37,15 @@ impl Linear {
         Self { bias: None, ..self }
     }
 
-    /// Applies the layer.
+    /// Applies the layer. Where `shard_map` splits the weight's inputs, `x` is this device's part
+    /// of them, and the result is summed over the devices.
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
+        if let Some(sum) = sum_over_rows(&self.weight) {
+            let own =
+                self.lora.iter().fold(dense(x, &self.weight, None), |y, lora| y + lora.forward(x));
+            return self.bias.iter().fold(sum(&own), |y, bias| y + bias.tensor());
+        }
         match &self.lora {
             None => dense(x, &self.weight, self.bias.as_deref()),
             Some(lora) => {

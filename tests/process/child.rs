@@ -35,7 +35,7 @@ pub fn child(body: fn() -> gradlo::Result<()>) -> impl Fn() -> Command {
 }
 
 pub fn installed_plugin() -> PathBuf {
-    gradlo_pjrt::install::cpu_plugin(gradlo_pjrt::install::cache_dir().as_deref(), true).unwrap()
+    gradlo_pjrt::install::CPU.get(gradlo_pjrt::install::cache_dir().as_deref(), true).unwrap()
 }
 
 /// Prints the number of devices, from a `psum` on all of them.

@@ -27,6 +27,8 @@ use signal_hook::flag;
 #[derive(Clone, Debug)]
 pub struct Stop {
     signal: Arc<AtomicUsize>,
+    /// The signal that the processes of a job have agreed to stop for.
+    agreed: Arc<AtomicUsize>,
 }
 
 impl Stop {
@@ -39,17 +41,30 @@ impl Stop {
         for number in [SIGINT, SIGTERM] {
             flag::register_usize(number, signal.clone(), number as usize)?;
         }
-        Ok(Self { signal })
+        Ok(Self { signal, agreed: Arc::default() })
     }
 
-    /// Whether one of the signals has come.
+    /// Whether one of the signals has come. In a job, all processes must ask at the same points,
+    /// and all get the same answer: whether any of them has had one.
     pub fn is_requested(&self) -> bool {
-        self.signal.load(Ordering::Relaxed) != 0
+        let own = self.signal.load(Ordering::Relaxed);
+        let all = match gradlo_core::functional::joined_job() {
+            None => vec![own],
+            Some(job) => job.meet(&job.all(), "Stop::is_requested", &own).unwrap_or_else(|cause| {
+                // The job then ends this process.
+                job.fail(&format!("cannot go on: {cause}"));
+                vec![own]
+            }),
+        };
+        let signal = all.into_iter().max().unwrap_or(own);
+        self.agreed.store(signal, Ordering::Relaxed);
+        signal != 0
     }
 
     /// Success, or else 128 plus the signal, so that no scheduler takes the run for finished.
     pub fn exit_code(&self) -> ExitCode {
-        match self.signal.load(Ordering::Relaxed) {
+        let is_alone = gradlo_core::functional::joined_job().is_none();
+        match if is_alone { &self.signal } else { &self.agreed }.load(Ordering::Relaxed) {
             0 => ExitCode::SUCCESS,
             signal => ExitCode::from(128 + signal as u8),
         }

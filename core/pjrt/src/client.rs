@@ -2,7 +2,7 @@
 
 use crate::plugin::call;
 use crate::sys::{self, Handle, PJRT_NamedValue_Value as Raw};
-use crate::{Plugin, Result, Value};
+use crate::{KeyValues, Plugin, Result, Value, key_values};
 
 /// The connection to one platform's devices. Made by [`Plugin::start`].
 pub struct Client {
@@ -10,7 +10,6 @@ pub struct Client {
     pub(crate) handle: Handle,
     platform: String,
     platform_version: String,
-    process_index: usize,
     devices: Vec<Device>,
 }
 
@@ -20,17 +19,21 @@ unsafe impl Send for Client {}
 unsafe impl Sync for Client {}
 
 impl Client {
-    pub(crate) fn new(plugin: Plugin, options: &[(&str, Value)]) -> Result<Self> {
+    pub(crate) fn new(
+        plugin: Plugin,
+        options: &[(&str, Value)],
+        store: Option<&'static dyn KeyValues>,
+    ) -> Result<Self> {
         let options: Vec<_> = options.iter().map(|(name, value)| named(name, value)).collect();
         // SAFETY: the options outlive the first call, and the client that it makes owns all that
         // the other calls return.
         unsafe {
             let (create_options, num_options) = (options.as_ptr(), options.len());
-            let client =
-                call!(plugin, PJRT_Client_Create_Args { create_options, num_options })?.client;
+            let callbacks = store.map(key_values::callbacks).unwrap_or_default();
+            let args = sys::PJRT_Client_Create_Args { create_options, num_options, ..callbacks };
+            let client = plugin.call(args)?.client;
             let name = call!(plugin, PJRT_Client_PlatformName_Args { client })?;
             let version = call!(plugin, PJRT_Client_PlatformVersion_Args { client })?;
-            let process = call!(plugin, PJRT_Client_ProcessIndex_Args { client })?;
             let list = call!(plugin, PJRT_Client_Devices_Args { client })?;
             let devices = sys::slice(list.devices, list.num_devices).iter();
             Ok(Self {
@@ -41,7 +44,6 @@ impl Client {
                     version.platform_version,
                     version.platform_version_size,
                 ),
-                process_index: process.process_index as usize,
                 devices: devices
                     .map(|&device| Device::new(plugin, device))
                     .collect::<Result<_>>()?,
@@ -64,11 +66,6 @@ impl Client {
         &self.platform_version
     }
 
-    /// The index of this process among those that share the devices.
-    pub fn process_index(&self) -> usize {
-        self.process_index
-    }
-
     /// The devices of all processes.
     pub fn devices(&self) -> &[Device] {
         &self.devices
@@ -81,6 +78,9 @@ fn named(name: &str, value: &Value) -> sys::PJRT_NamedValue {
         Value::String(ref s) => (sys::NAMED_STRING, Raw { string_value: s.as_ptr() }, s.len()),
         Value::Bool(bool_value) => (sys::NAMED_BOOL, Raw { bool_value }, 1),
         Value::Int(int64_value) => (sys::NAMED_INT64, Raw { int64_value }, 1),
+        Value::Ints(ref all) => {
+            (sys::NAMED_INT64_LIST, Raw { int64_array_value: all.as_ptr() }, all.len())
+        }
         Value::Float(float_value) => (sys::NAMED_FLOAT, Raw { float_value }, 1),
     };
     let (name, name_size) = (name.as_ptr(), name.len());
@@ -92,8 +92,9 @@ fn named(name: &str, value: &Value) -> sys::PJRT_NamedValue {
 pub struct Device {
     pub(crate) handle: Handle,
     id: usize,
-    process_index: usize,
     kind: String,
+    /// Those that are integers, or lists of them.
+    attributes: Vec<(String, Vec<i64>)>,
     is_local: bool,
 }
 
@@ -111,13 +112,25 @@ impl Device {
             let device_description =
                 call!(plugin, PJRT_Device_GetDescription_Args { device })?.device_description;
             let kind = call!(plugin, PJRT_DeviceDescription_Kind_Args { device_description })?;
-            let process =
-                call!(plugin, PJRT_DeviceDescription_ProcessIndex_Args { device_description })?;
+            let all = call!(plugin, PJRT_DeviceDescription_Attributes_Args { device_description })?;
+            let integers = |named: &sys::PJRT_NamedValue| {
+                let values = match named.type_ {
+                    sys::NAMED_INT64 => vec![named.string_value.int64_value],
+                    sys::NAMED_INT64_LIST => {
+                        sys::slice(named.string_value.int64_array_value, named.value_size).to_vec()
+                    }
+                    _ => return None,
+                };
+                Some((sys::string(named.name, named.name_size), values))
+            };
             Ok(Self {
                 handle: device,
                 id: call!(plugin, PJRT_DeviceDescription_Id_Args { device_description })?.id
                     as usize,
-                process_index: process.process_index as usize,
+                attributes: sys::slice(all.attributes, all.num_attributes)
+                    .iter()
+                    .filter_map(integers)
+                    .collect(),
                 kind: sys::string(kind.device_kind, kind.device_kind_size),
                 is_local: call!(plugin, PJRT_Device_IsAddressable_Args { device })?.is_addressable,
             })
@@ -129,9 +142,9 @@ impl Device {
         self.id
     }
 
-    /// The process that the device is attached to.
-    pub fn process_index(&self) -> usize {
-        self.process_index
+    /// An attribute that is an integer or a list of them, such as a TPU's `coords`.
+    pub fn attribute(&self, name: &str) -> Option<&[i64]> {
+        self.attributes.iter().find(|(own, _)| own == name).map(|(_, values)| &values[..])
     }
 
     /// The model of the device, in the vendor's words.

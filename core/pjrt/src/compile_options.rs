@@ -35,6 +35,9 @@ impl CompileOptions {
                 Value::String(ref text) => OverrideValue::String(text.clone()),
                 Value::Bool(flag) => OverrideValue::Bool(flag),
                 Value::Int(number) => OverrideValue::Int(number),
+                Value::Ints(ref all) => {
+                    OverrideValue::String(Vec::from_iter(all.iter().map(i64::to_string)).join(","))
+                }
                 Value::Float(number) => OverrideValue::Double(number.into()),
             };
             (name.clone(), Override { value: Some(value) })

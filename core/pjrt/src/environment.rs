@@ -1,4 +1,4 @@
-//! Shows a plugin other environment variables than the program's, while it starts.
+//! Sets environment variables for a native library, in a program that may have threads.
 //!
 //! XLA takes its log level and a few process-wide flags from the environment only. `setenv` may
 //! free the table under a thread that is reading it, and plugins start in programs that have
@@ -12,31 +12,43 @@ unsafe extern "C" {
     static mut environ: *mut *mut c_char;
 }
 
-/// Runs `body` with the given variables set, and then restores the environment.
-pub(crate) fn with<T>(variables: &[(&str, &str)], body: impl FnOnce() -> T) -> T {
+/// Runs `body` with the given variables set, and then gives them their old values back. Those that
+/// `body` sets stay.
+pub fn with<T>(variables: &[(&str, &str)], body: impl FnOnce() -> T) -> T {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let hidden = replace(variables, spelled(variables));
+    let result = body();
+    replace(variables, hidden);
+    result
+}
+
+/// Sets variables for good, for a library that reads them long after its start.
+pub fn set(variables: &[(&str, &str)]) {
+    replace(variables, spelled(variables));
+}
+
+fn spelled(variables: &[(&str, &str)]) -> Vec<*mut c_char> {
+    let entry = |(name, value): &(&str, &str)| CString::new(format!("{name}={value}")).ok();
+    variables.iter().filter_map(entry).map(CString::into_raw).collect()
+}
+
+/// Puts `new` in the place of the entries with the names of `variables`, and returns those.
+fn replace(variables: &[(&str, &str)], new: Vec<*mut c_char>) -> Vec<*mut c_char> {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     // SAFETY: `environ` is an aligned pointer that lives as long as the process. Whoever writes it
     // through `setenv` has promised that no other thread is using the environment.
     let table = unsafe { AtomicPtr::from_ptr(&raw mut environ) };
-    let before = table.load(Ordering::Acquire);
-
-    let set = |(name, value): &(&str, &str)| CString::new(format!("{name}={value}")).ok();
-    let ours: Vec<_> = variables.iter().filter_map(set).map(CString::into_raw).collect();
     let is_replaced = |entry: &*mut c_char| {
         // SAFETY: entries of the environment are C strings.
         let name = unsafe { CStr::from_ptr(*entry) }.to_bytes().split(|&byte| byte == b'=').next();
         variables.iter().any(|(ours, _)| Some(ours.as_bytes()) == name)
     };
-    let (hidden, kept): (Vec<_>, Vec<_>) = entries(before).into_iter().partition(is_replaced);
-    publish(table, [&kept[..], &ours].concat());
-    let result = body();
-
-    // The plugin may have set variables of its own meanwhile. Those stay.
-    let mut after = entries(table.load(Ordering::Acquire));
-    after.retain(|entry| !is_replaced(entry));
-    publish(table, [after, hidden].concat());
-    result
+    let (old, kept): (Vec<_>, Vec<_>) =
+        entries(table.load(Ordering::Acquire)).into_iter().partition(is_replaced);
+    publish(table, [kept, new].concat());
+    old
 }
 
 fn entries(table: *mut *mut c_char) -> Vec<*mut c_char> {

@@ -17,9 +17,9 @@ pub enum Error {
         /// The cause.
         reason: String,
     },
-    /// The CPU plugin is absent and could not be installed.
-    #[error("cannot install the XLA CPU plugin: {0}")]
-    Install(String),
+    /// A package is absent or damaged, and could not be installed: its name, and the cause.
+    #[error("cannot install {0}: {1}")]
+    Install(&'static str, String),
     /// The plugin refused a call, or its work failed.
     #[error("{0}")]
     Call(String),

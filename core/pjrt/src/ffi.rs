@@ -34,7 +34,23 @@ impl<'a> Call<'a> {
     /// The values of the next result.
     pub fn output<T: Element>(&mut self) -> &'a mut [T] {
         let buffer = self.outputs.next().expect("the call has no more results");
-        let (_, values) = contents(buffer);
+        self.exclusive(buffer, contents(buffer).1)
+    }
+
+    /// The operand at `index`, of any type, as bytes.
+    pub fn input_bytes(&self, index: usize) -> &'a [u8] {
+        let bytes = bytes(self.inputs[index]);
+        // SAFETY: as in `input`.
+        unsafe { sys::slice(bytes.cast(), bytes.len()) }
+    }
+
+    /// The next result as bytes. Those of booleans must end up 0 or 1.
+    pub fn output_bytes(&mut self) -> &'a mut [u8] {
+        let buffer = self.outputs.next().expect("the call has no more results");
+        self.exclusive(buffer, bytes(buffer))
+    }
+
+    fn exclusive<T>(&self, buffer: &XLA_FFI_Buffer, values: *mut [T]) -> &'a mut [T] {
         if values.is_empty() {
             return &mut [];
         }
@@ -85,6 +101,16 @@ fn contents<T: Element>(buffer: &XLA_FFI_Buffer) -> (&[usize], *mut [T]) {
     // SAFETY: a buffer has `rank` dimensions.
     let dims = unsafe { sys::slice(buffer.dims, buffer.rank) };
     (dims, std::ptr::slice_from_raw_parts_mut(buffer.data.cast(), dims.iter().product()))
+}
+
+fn bytes(buffer: &XLA_FFI_Buffer) -> *mut [u8] {
+    use ElementType::*;
+    let mut known = [Pred, S8, S16, S32, S64, U8, U16, U32, U64, F16, F32, F64].into_iter();
+    let element = known.find(|&element| element as i32 == buffer.dtype);
+    let element = element.or((buffer.dtype == BF16).then_some(Bf16)).expect("an unknown dtype");
+    // SAFETY: a buffer has `rank` dimensions.
+    let len: usize = unsafe { sys::slice(buffer.dims, buffer.rank) }.iter().product();
+    std::ptr::slice_from_raw_parts_mut(buffer.data.cast(), len * element.size())
 }
 
 impl Plugin {

@@ -1,4 +1,4 @@
-//! The PJRT and XLA FFI C APIs, made safe, and the installation of the XLA CPU plugin.
+//! The PJRT and XLA FFI C APIs, made safe, and the installation of native libraries.
 //!
 //! A [`Plugin`] makes a [`Client`], which compiles StableHLO to an [`Executable`] and keeps data
 //! in [`Buffer`]s on its [`Device`]s. Plugins and clients live until the process ends: XLA does
@@ -9,12 +9,13 @@
 mod buffer;
 mod client;
 mod compile_options;
-mod environment;
+pub mod environment;
 mod error;
 mod event;
 mod executable;
 pub mod ffi;
 pub mod install;
+mod key_values;
 mod library;
 mod plugin;
 mod sys;
@@ -25,4 +26,5 @@ pub use compile_options::CompileOptions;
 pub use error::{Error, Result};
 pub use event::Event;
 pub use executable::{Executable, MemoryUse};
+pub use key_values::KeyValues;
 pub use plugin::{Plugin, Value};

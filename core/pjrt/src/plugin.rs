@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::sys::{self, Call, Handle};
-use crate::{Client, Error, Result, environment, library};
+use crate::{Client, Error, KeyValues, Result, environment, library};
 
 /// The value of a client option or a compiler flag.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,6 +12,8 @@ pub enum Value {
     String(String),
     Bool(bool),
     Int(i64),
+    /// A compiler flag takes it as text, with commas.
+    Ints(Vec<i64>),
     Float(f32),
 }
 
@@ -31,15 +33,17 @@ impl Plugin {
     /// Loads the plugin at `path` and creates a client with the given options.
     ///
     /// The plugin is native code, and is trusted like the program itself. It sees `variables` in
-    /// the environment while it starts; XLA reads `XLA_FLAGS` and its log level only then.
+    /// the environment while it starts; XLA reads `XLA_FLAGS` and its log level only then. The
+    /// clients of several processes find each other through `store`.
     pub fn start(
         path: &Path,
         variables: &[(&str, &str)],
         options: &[(&str, Value)],
+        store: Option<&'static dyn KeyValues>,
     ) -> Result<Client> {
         let start = || {
             let plugin = Self::load(path)?;
-            Client::new(plugin, options).map_err(|error| format!("it cannot start: {error}"))
+            Client::new(plugin, options, store).map_err(|error| format!("it cannot start: {error}"))
         };
         let failed = |reason| Error::Load { path: path.into(), reason };
         environment::with(variables, start).map_err(failed)

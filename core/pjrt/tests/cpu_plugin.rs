@@ -8,9 +8,9 @@ use gradlo_pjrt::{
 };
 
 static CLIENT: LazyLock<Client> = LazyLock::new(|| {
-    let path = install::cpu_plugin(install::cache_dir().as_deref(), true).unwrap();
+    let path = install::CPU.get(install::cache_dir().as_deref(), true).unwrap();
     let options = [("cpu_device_count", Value::Int(2))];
-    let client = Plugin::start(&path, &[("TF_CPP_MIN_LOG_LEVEL", "3")], &options).unwrap();
+    let client = Plugin::start(&path, &[("TF_CPP_MIN_LOG_LEVEL", "3")], &options, None).unwrap();
     client.plugin().register::<Scale>().unwrap();
     client
 });
@@ -53,9 +53,9 @@ const DOUBLE: &str = r#""stablehlo.add"(%x, %x)"#;
 
 #[test]
 fn describes_its_devices() {
-    assert_eq!((CLIENT.platform(), CLIENT.process_index()), ("cpu", 0));
-    let devices = CLIENT.devices().iter().map(|d| (d.id(), d.process_index(), d.is_local()));
-    assert_eq!(devices.collect::<Vec<_>>(), [(0, 0, true), (1, 0, true)]);
+    assert_eq!(CLIENT.platform(), "cpu");
+    let devices = CLIENT.devices().iter().map(|d| (d.id(), d.is_local()));
+    assert_eq!(devices.collect::<Vec<_>>(), [(0, true), (1, true)]);
 }
 
 #[test]

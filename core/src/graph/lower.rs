@@ -20,6 +20,14 @@ pub(crate) struct Target {
     pub mesh: Mesh,
     /// The threads that each replica's kernels may use, if gradlo's CPU kernels can be called.
     pub kernel_threads: Option<usize>,
+    /// Whether the replicas are only this process's devices, whose collectives gradlo carries out.
+    pub is_bridged: bool,
+}
+
+impl Target {
+    fn replicas(&self) -> usize {
+        if self.is_bridged { self.mesh.local_replicas().len() } else { self.mesh.size() }
+    }
 }
 
 /// A StableHLO module.
@@ -31,6 +39,8 @@ pub(crate) struct Module {
     pub flops: f64,
     /// What its last output counts, if it looks for NaN.
     pub suspects: Option<Suspects>,
+    /// The axes of the collectives that gradlo carries out.
+    pub crossed: Vec<AxisSet>,
 }
 
 impl Module {
@@ -43,7 +53,7 @@ impl Module {
 /// A value in the text.
 #[derive(Clone)]
 pub(crate) struct Ssa {
-    id: usize,
+    pub(super) id: usize,
     pub ty: Type,
 }
 
@@ -59,6 +69,9 @@ pub(crate) struct Lowering<'a> {
     pub flops: f64,
     pub(super) first_nan: Option<Ssa>,
     pub(super) suspects: Suspects,
+    /// What the next bridged collective waits for.
+    pub turn: Option<Ssa>,
+    pub crossed: Vec<AxisSet>,
 }
 
 impl Graph {
@@ -77,12 +90,15 @@ impl Graph {
             flops: 0.0,
             first_nan: None,
             suspects: Suspects::default(),
+            turn: None,
+            crossed: Vec::new(),
         };
         code.sites.push(self.nodes.first().map_or(super::site(), |node| node.site));
         code.site_indices.insert(code.sites[0], 0);
         if nans::is_finding_nans() {
             code.first_nan = Some(code.constant(Scalar::of(nans::NONE_MADE), &[]));
         }
+        code.turn = target.is_bridged.then(|| code.constant(Scalar::of(0), &[]));
         let inputs: Vec<_> =
             self.inputs.iter().map(|&input| code.value(&self.types[input])).collect();
         let mut outputs = code.nodes(&self, &inputs.iter().collect::<Vec<_>>(), true);
@@ -99,7 +115,7 @@ impl Graph {
             "module @gradlo attributes {{mhlo.num_partitions = 1 : i32, mhlo.num_replicas = {} : \
              i32}} {{\n  func.func public @main({parameters}) -> ({types}) {{\n{}    \
              \"func.return\"({values}) : ({types}) -> ()\n  }}\n}}\n",
-            target.mesh.size(),
+            target.replicas(),
             code.text,
         );
         let locations_at = text.len();
@@ -112,6 +128,7 @@ impl Graph {
             locations_at,
             flops: code.flops,
             suspects: code.first_nan.map(|_| code.suspects),
+            crossed: code.crossed,
         }
     }
 }
@@ -280,47 +297,6 @@ impl Lowering<'_> {
         }
     }
 
-    /// Emits a loop that applies `step` to the state while `test` of it holds.
-    pub fn repeat(
-        &mut self,
-        state: &[&Ssa],
-        test: impl FnOnce(&mut Self, &[&Ssa]) -> Ssa,
-        step: impl FnOnce(&mut Self, &[&Ssa]) -> Vec<Ssa>,
-    ) -> Vec<Ssa> {
-        // The number of the first NaN, if there is one, is carried after the state.
-        let (first_nan, len) = (self.first_nan.take(), state.len());
-        let carried: Vec<_> = state.iter().copied().chain(&first_nan).collect();
-        let types: Vec<_> = carried.iter().map(|value| value.ty.clone()).collect();
-        let test = self.region(&types, |code, carried| vec![test(code, &carried[..len])]);
-        let step = self.region(&types, |code, carried| {
-            code.first_nan = carried.get(len).copied().cloned();
-            step(code, &carried[..len]).into_iter().chain(code.first_nan.take()).collect()
-        });
-        let mut results =
-            self.general("stablehlo.while", &carried, &[test, step], format_args!(""), &types);
-        self.first_nan = results.split_off(len).pop();
-        results
-    }
-
-    /// Emits a choice between two graphs, each with its inputs.
-    pub fn choose(&mut self, condition: &Ssa, branches: [(&Graph, &[&Ssa]); 2]) -> Vec<Ssa> {
-        let (first_nan, before, mut most) = (self.first_nan.take(), self.flops, self.flops);
-        let mut types: Vec<_> = branches[0].0.output_types().cloned().collect();
-        types.extend(first_nan.iter().map(|number| number.ty.clone()));
-        let regions = branches.map(|(graph, inputs)| {
-            self.region(&[], |code, _| {
-                (code.first_nan, code.flops) = (first_nan.clone(), before);
-                let results = code.body(graph, inputs);
-                most = most.max(code.flops);
-                results.into_iter().chain(code.first_nan.take()).collect()
-            })
-        });
-        let mut results =
-            self.general("stablehlo.if", &[condition], &regions, format_args!(""), &types);
-        (self.first_nan, self.flops) = (first_nan.and_then(|_| results.pop()), most);
-        results
-    }
-
     /// Emits zeros of that type.
     pub fn zeros(&mut self, ty: &Type) -> Ssa {
         self.constant(Scalar::zero(ty.dtype), &ty.shape)
@@ -352,18 +328,30 @@ impl Lowering<'_> {
         config: &[(&str, usize)],
         result: &Type,
     ) -> Ssa {
+        self.custom_call(name, inputs, config, std::slice::from_ref(result), false).remove(0)
+    }
+
+    /// As [`Self::kernel`], with any number of results.
+    pub fn custom_call(
+        &mut self,
+        name: &str,
+        inputs: &[&Ssa],
+        config: &[(&str, usize)],
+        results: &[Type],
+        has_side_effect: bool,
+    ) -> Vec<Ssa> {
         let row_major = |ty: &Type| {
             let (order, rank) = (list((0..ty.rank()).rev()).to_string(), ty.rank());
             format!("dense<[{order}]> : tensor<{rank}xindex>")
         };
         let attributes = format_args!(
             "call_target_name = \"{name}\", api_version = 4 : i32, backend_config = {{{}}}, \
-             operand_layouts = [{}], result_layouts = [{}]",
+             operand_layouts = [{}], result_layouts = [{}], has_side_effect = {has_side_effect}",
             list(config.iter().map(|(name, value)| format!("{name} = {value} : i64"))),
             list(inputs.iter().map(|input| row_major(&input.ty))),
-            row_major(result),
+            list(results.iter().map(row_major)),
         );
-        self.emit("stablehlo.custom_call", inputs, attributes, result)
+        self.general("stablehlo.custom_call", inputs, &[], attributes, results)
     }
 
     /// An operand for a long kernel to take and ignore, if the program has none yet.
@@ -371,7 +359,7 @@ impl Lowering<'_> {
     /// XLA runs a one-device program on the caller's thread if it counts under 1,000 operations in
     /// it, and it counts none in a kernel. Making this operand keeps the call asynchronous.
     pub fn ballast(&mut self) -> Option<Ssa> {
-        if self.target.mesh.size() > 1 || std::mem::replace(&mut self.has_ballast, true) {
+        if self.target.replicas() > 1 || std::mem::replace(&mut self.has_ballast, true) {
             return None;
         }
         let ty = Type::new(DType::F32, &[4096]);

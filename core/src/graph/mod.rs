@@ -1,5 +1,6 @@
 //! The graph of operations: its data, how it is recorded, run eagerly, optimized and lowered.
 
+mod control;
 mod eager;
 mod lower;
 mod mlir;
@@ -40,6 +41,11 @@ use crate::shape::Type;
 
 /// The line of the user's source that asked for an operation.
 pub(crate) type Site = &'static Location<'static>;
+
+/// Names a call alike on all hosts, wherever each has its sources.
+pub(crate) fn label(name: &str, site: Site) -> String {
+    format!("{name} at {}:{}", site.file().rsplit('/').next().unwrap_or_default(), site.line())
+}
 
 /// An index into a graph's values.
 pub(crate) type Value = usize;

@@ -8,12 +8,20 @@ use crate::{Mesh, Result};
 pub enum Split {
     /// Each device has all of it.
     Whole,
-    /// Each device has its own run of the first axis.
+    /// The first axis is cut along the mesh's batch axes.
     Rows,
-    /// The first axis has one entry for each device, which sees it without that axis.
+    /// The first axis has one entry for each device of this process, which sees it without that
+    /// axis.
     Stack,
-    /// Each of these axes is cut along the mesh axis that is named with it.
-    Named(Vec<(isize, String)>),
+    /// As a [`Spec`](crate::Spec) says.
+    Named {
+        /// Whether the first axis is cut as for `Rows`.
+        is_batch: bool,
+        /// Each of these axes is cut along the mesh axis that is named with it.
+        cuts: Vec<(isize, String)>,
+        /// The mesh axes along which it is cut without the function seeing it.
+        stored_over: Vec<String>,
+    },
 }
 
 /// A tensor of an argument or of the result.

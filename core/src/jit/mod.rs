@@ -3,6 +3,7 @@
 mod function;
 pub mod layout;
 pub mod signature;
+mod spec;
 mod stage;
 mod stager;
 
@@ -13,6 +14,7 @@ use crate::tree::AnyTree;
 use function::Function;
 use layout::Layout;
 use signature::{Signature, Traceable};
+pub use spec::Spec;
 
 /// Compiles a function of up to five trees, each taken as `T`, `&T` or `&mut T`, that returns a
 /// tree.

@@ -1,10 +1,10 @@
 //! Traces a function on the shapes of its arguments, into a program and a plan for calling it.
 
 use super::layout::{self, Layout};
-use super::stager::Stager;
+use super::stager::{Output, Stager};
 use super::{Argument, Body};
 use crate::graph::{self, Module, Site, SiteGuard, Trace};
-use crate::runtime::{Interface, Sharding};
+use crate::runtime::{Interface, Pact, Sharding};
 use crate::tensor::WeakTensor;
 use crate::tree::{self, AnyTree, Walk};
 use crate::{Error, Result, Runtime, Tensor};
@@ -79,7 +79,8 @@ pub(super) fn stage(
     let described: Vec<_> = leaves.iter().zip(holders).map(describe).collect();
     let stager = Stager::new(layout, &described, runtime)?;
 
-    let (trace, guard) = (Trace::open_staged(stager.scope(&described)), SiteGuard::new(site));
+    let scope = stager.scope(&described);
+    let (trace, guard) = (Trace::open_staged(scope.clone()), SiteGuard::new(site));
     let tracers = stager.tracers(&described);
     drop(guard);
     let (mut result, after) = run_body(body, arguments, &mut tracers.iter().cloned())?;
@@ -95,25 +96,37 @@ pub(super) fn stage(
             // A run that finds a NaN leaves the state as it was.
             let is_in_place = new.ty().fits(tracers[at].ty()) && !graph::is_finding_nans();
             aliases[at] = is_in_place.then_some(outputs.len());
-            outputs.push((stager.state(at, &leaves[at], &new)?, new));
+            outputs.push(stager.state(at, &leaves[at], &new)?);
         }
     }
 
-    let traced = trace.close(outputs.iter().map(|(_, tensor)| tensor)).map_err(Error::usage)?;
-    let outputs = outputs
-        .into_iter()
-        .map(|(sharding, tensor)| (sharding.clone(), sharding.global(tensor.ty())))
-        .collect();
+    let mut traced =
+        trace.close(outputs.iter().map(|output| &output.tensor)).map_err(Error::usage)?;
+    let stored = [stager.stored(&tracers), outputs.iter().map(|output| output.stored).collect()];
+    if let Some(scope) = scope.filter(|_| stored.iter().flatten().any(Option::is_some)) {
+        traced.graph = traced.graph.on_parts(scope, &stored[0], &stored[1]);
+    }
+    let output = |Output { tensor, sharding, stored }| {
+        let whole = Sharding::global(&sharding, Tensor::ty(&tensor));
+        (sharding.with(stored), whole)
+    };
+    let outputs = outputs.into_iter().map(output).collect();
     tree::WalkMut::run(&mut *result, |tensor, _| *tensor = tensor.hollow());
-    let mut inputs: Vec<_> = stager.inputs.into_iter().map(|(_, sharding)| sharding).collect();
+    let seen = stager.inputs.into_iter().zip(&stored[0]);
+    let mut inputs: Vec<_> = seen.map(|((_, sharding), &stored)| sharding.with(stored)).collect();
     inputs.resize(traced.graph.inputs.len(), Sharding::whole(&stager.mesh));
+    let pact = Pact::new(&traced.graph, (&stager.mesh, &inputs), || {
+        let captured = traced.captures.iter().map(|tensor| format!("the captured {}", tensor.ty()));
+        let names = described.iter().map(ToString::to_string).chain(captured);
+        (graph::label(layout.map_or("jit", Layout::name), site), names.collect())
+    });
     let capture = |tensor: &Tensor| match tensor.has_clones() {
         true => Capture::Foreign(tensor.downgrade()),
         false => Capture::Own(tensor.clone()),
     };
     Ok(Staged {
         module: traced.graph.lower(&runtime.target(&stager.mesh), &aliases),
-        interface: Interface { mesh: stager.mesh, inputs, outputs, aliases },
+        interface: Interface { mesh: stager.mesh, inputs, outputs, aliases, pact },
         plan: Plan { captures: traced.captures.iter().map(capture).collect(), result, updates },
         captures: traced.captures,
     })

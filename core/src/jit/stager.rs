@@ -6,9 +6,26 @@ use super::layout::{Layout, Leaf, Split};
 use crate::error::ensure;
 use crate::graph::{self, Scope};
 use crate::mesh::AxisSet;
+use crate::ops::Cut;
 use crate::runtime::Sharding;
 use crate::tree::{Walk, describe};
 use crate::{Error, Mesh, Result, Runtime, Tensor, Tree};
+
+/// For a smaller tensor, gathering would cost more than its parts save.
+const LEAST_STORED: usize = 1 << 10;
+
+/// A tensor that leaves the trace, how the function sees it lie, and how it is cut besides.
+pub(super) struct Output {
+    pub tensor: Tensor,
+    pub sharding: Sharding,
+    pub stored: Option<Cut>,
+}
+
+impl Output {
+    fn new(tensor: Tensor, split: &Split, sharding: Sharding) -> Self {
+        Self { stored: stored_cut(split, &sharding, &tensor), tensor, sharding }
+    }
+}
 
 pub(super) struct Stager<'a> {
     layout: Option<&'a dyn Layout>,
@@ -49,7 +66,7 @@ impl<'a> Stager<'a> {
         });
         Some(Rc::new(Scope {
             mesh: self.mesh.clone(),
-            batch_axes: if batch_axes.is_empty() { self.mesh.all_axes() } else { batch_axes },
+            batch_axes: if batch_axes.is_empty() { self.mesh.batch_axes() } else { batch_axes },
             cuts: cuts.collect(),
             reductions: Default::default(),
             doubts: Default::default(),
@@ -65,14 +82,23 @@ impl<'a> Stager<'a> {
         arguments.iter().zip(&self.inputs).map(tracer).collect()
     }
 
-    pub fn results(&self, result: &dyn Tree) -> Result<Vec<(Sharding, Tensor)>> {
+    /// How each input is cut without the function seeing it.
+    pub fn stored(&self, tracers: &[Tensor]) -> Vec<Option<Cut>> {
+        self.inputs
+            .iter()
+            .zip(tracers)
+            .map(|((split, sharding), seen)| stored_cut(split, sharding, seen))
+            .collect()
+    }
+
+    pub fn results(&self, result: &dyn Tree) -> Result<Vec<Output>> {
         let leaves = Walk::named(result).leaves;
         let described =
             leaves.iter().enumerate().map(|(at, leaf)| Leaf::new(leaf, at, leaves.len()));
         described.map(|leaf| self.result(&leaf)).collect()
     }
 
-    fn result(&self, leaf: &Leaf) -> Result<(Sharding, Tensor)> {
+    fn result(&self, leaf: &Leaf) -> Result<Output> {
         let split = self.layout.map_or(Ok(Split::Whole), |layout| layout.result(leaf))?;
         let (tensor, sharding) = (leaf.leaf.tensor, sharding(&self.mesh, &split, leaf)?);
         let (varying, mut shape) = (tensor.ty().varying, tensor.ty().shape.clone());
@@ -83,14 +109,14 @@ impl<'a> Stager<'a> {
                  by. Return its pmean or psum",
                 self.mesh.names(varying - sharding.varying())
             ),
-            Split::Rows if varying != self.mesh.all_axes() => format!(
+            Split::Rows if varying != self.mesh.batch_axes() => format!(
                 "is the same along {:?} and differs along the other axes. Reduce it over those too",
-                self.mesh.names(self.mesh.all_axes() - varying)
+                self.mesh.names(self.mesh.batch_axes() - varying)
             ),
             _ => {
                 shape.insert_many(0, (split == Split::Stack).then_some(1));
                 match sharding.global(&tensor.ty().with_shape(&shape)).check_limits() {
-                    Ok(()) => return Ok((sharding, tensor.reshaped(&shape))),
+                    Ok(()) => return Ok(Output::new(tensor.reshaped(&shape), &split, sharding)),
                     Err(why) => format!("cannot be joined: {why}"),
                 }
             }
@@ -99,8 +125,8 @@ impl<'a> Stager<'a> {
     }
 
     /// How the new value of the `&mut` arguments' tensor `at` comes back.
-    pub fn state(&self, at: usize, leaf: &crate::tree::Leaf, new: &Tensor) -> Result<Sharding> {
-        let (sharding, name) = (&self.inputs[at].1, || describe(&leaf.path, new));
+    pub fn state(&self, at: usize, leaf: &crate::tree::Leaf, new: &Tensor) -> Result<Output> {
+        let ((split, sharding), name) = (&self.inputs[at], || describe(&leaf.path, new));
         if sharding.cuts.iter().any(|&(axis, _)| axis >= new.ndim()) {
             return Err(Error::usage(format!(
                 "the state {} has lost an axis that is split",
@@ -108,7 +134,7 @@ impl<'a> Stager<'a> {
             )));
         }
         match &self.mesh.names(new.ty().varying - sharding.varying())[..] {
-            [] => Ok(sharding.clone()),
+            [] => Ok(Output::new(new.clone(), split, sharding.clone())),
             axes if leaf.is_key => Err(Error::usage(format!(
                 "the Rng {} moves on under a condition that differs between devices along \
                  {axes:?}. Lend the branch or the loop `&mut rng.split()` instead",
@@ -127,14 +153,40 @@ impl<'a> Stager<'a> {
 fn sharding(mesh: &Mesh, split: &Split, leaf: &Leaf) -> Result<Sharding> {
     match split {
         Split::Whole => Ok(Sharding::whole(mesh)),
-        Split::Rows | Split::Stack => Ok(Sharding::rows(mesh)),
-        Split::Named(cuts) => named(mesh, cuts, leaf)
+        Split::Rows => Ok(Sharding::rows(mesh)),
+        Split::Stack => Ok(Sharding::stack(mesh)),
+        Split::Named { is_batch, cuts, stored_over } => stored_over
+            .iter()
+            .try_for_each(|name| mesh.axis(name).map(drop))
+            .and_then(|()| {
+                named(
+                    if *is_batch { Sharding::rows(mesh) } else { Sharding::whole(mesh) },
+                    cuts,
+                    leaf,
+                )
+            })
             .map_err(|why| Error::usage(format!("in the spec of {leaf}, {why}"))),
     }
 }
 
-fn named(mesh: &Mesh, cuts: &[(isize, String)], leaf: &Leaf) -> Result<Sharding, String> {
-    let mut sharding = Sharding::whole(mesh);
+/// The axis along which a tensor is stored in parts, if any. The function sees it as `seen`.
+fn stored_cut(split: &Split, sharding: &Sharding, seen: &Tensor) -> Option<Cut> {
+    let (Split::Named { stored_over, .. }, mesh) = (split, &sharding.mesh) else { return None };
+    let over = stored_over.iter().flat_map(|name| mesh.axis(name)).collect::<AxisSet>()
+        - sharding.varying();
+    let parts = Some(mesh.count(over)).filter(|&parts| parts > 1 && seen.size() >= LEAST_STORED)?;
+    let is_free = |axis: usize| sharding.cuts.iter().all(|cut| cut.0 != axis);
+    let axis =
+        (0..seen.ndim()).find(|&axis| is_free(axis) && seen.shape()[axis].is_multiple_of(parts))?;
+    Some((axis, over))
+}
+
+fn named(
+    mut sharding: Sharding,
+    cuts: &[(isize, String)],
+    leaf: &Leaf,
+) -> Result<Sharding, String> {
+    let mesh = sharding.mesh.clone();
     for (axis, name) in cuts {
         let (axis, over) = (leaf.leaf.tensor.ty().axis(*axis)?, mesh.axis(name)?);
         ensure!((sharding.varying() & over).is_empty(), "the mesh axis {name:?} is used twice");

@@ -33,7 +33,7 @@ pub(crate) fn add_tangents(a: Option<Tensor>, b: Option<Tensor>) -> Option<Tenso
 }
 
 #[derive(Clone, Copy, Hash, PartialEq)]
-enum Arithmetic {
+pub(super) enum Arithmetic {
     Add,
     Subtract,
     Multiply,

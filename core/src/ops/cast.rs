@@ -48,7 +48,7 @@ impl Tensor {
 }
 
 #[derive(Hash)]
-struct Cast(DType);
+pub(super) struct Cast(DType);
 
 impl Primitive for Cast {
     fn name(&self) -> &'static str {

@@ -1,5 +1,6 @@
 //! Reductions across devices, a device's position, and the widening that is the sum's transpose.
 
+use super::bridge::Crossing;
 use super::exchange::Exchange;
 use super::operand::Fixed;
 use crate::error::{OrPanic, ensure};
@@ -214,7 +215,7 @@ impl Tensor {
 }
 
 #[derive(Hash)]
-struct AllReduce(AxisSet);
+pub(super) struct AllReduce(pub AxisSet);
 
 impl Primitive for AllReduce {
     fn name(&self) -> &'static str {
@@ -232,6 +233,9 @@ impl Primitive for AllReduce {
         }
         let groups = format_args!("replica_groups = {}", table(&groups));
         code.accumulating(inputs, result, |code, inputs, result| {
+            if code.target.is_bridged {
+                return code.cross((Crossing::Sum, &[]), self.0, inputs[0], result);
+            }
             code.reduction("stablehlo.all_reduce", inputs, "stablehlo.add", groups, result)
         })
     }
@@ -250,7 +254,7 @@ impl Primitive for AllReduce {
 }
 
 #[derive(Hash)]
-struct Widen(AxisSet);
+pub(super) struct Widen(AxisSet);
 
 impl Primitive for Widen {
     fn name(&self) -> &'static str {
@@ -293,7 +297,10 @@ impl Primitive for AxisIndex {
     }
 
     fn lower(&self, code: &mut Lowering, _: &[&Ssa], result: &Type) -> Ssa {
-        let replica = code.plain("stablehlo.replica_id", &[], &result.with_dtype(DType::U32));
+        let replica = match code.target.is_bridged {
+            true => code.of_replica(code.target.mesh.local_replicas()),
+            false => code.plain("stablehlo.replica_id", &[], &result.with_dtype(DType::U32)),
+        };
         let replica = code.plain("stablehlo.convert", &[&replica], result);
         let with = |code: &mut Lowering, operation, x: &Ssa, number: usize| {
             let number = code.constant(crate::dtype::Scalar::of(number as i32), &[]);

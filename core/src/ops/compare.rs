@@ -51,7 +51,7 @@ impl Tensor {
 }
 
 #[derive(Hash)]
-struct Compare {
+pub(super) struct Compare {
     name: &'static str,
     direction: &'static str,
 }
@@ -83,7 +83,7 @@ impl Primitive for Compare {
 }
 
 #[derive(Hash)]
-struct Select;
+pub(super) struct Select;
 
 impl Primitive for Select {
     fn name(&self) -> &'static str {

@@ -1,5 +1,6 @@
 //! Collectives that move parts of a tensor between the devices along one mesh axis.
 
+use super::bridge::Crossing;
 use super::collective::{check_summable, device_index, named_axis};
 use crate::Tensor;
 use crate::error::{OrPanic, ensure};
@@ -60,7 +61,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn exchange(&self, axes: AxisSet, kind: Kind) -> Self {
+    pub(super) fn exchange(&self, axes: AxisSet, kind: Kind) -> Self {
         bind(Exchange { axes, devices: devices(axes), kind }, &[&self.widen(axes)])
     }
 }
@@ -77,7 +78,7 @@ pub(super) struct Exchange {
 }
 
 #[derive(Clone, Hash)]
-enum Kind {
+pub(super) enum Kind {
     Gather(usize),
     SumScatter(usize),
     AllToAll { split: usize, concat: usize },
@@ -97,6 +98,33 @@ impl Exchange {
             "axis {axis} of {ty} does not divide among {devices} devices"
         );
         Ok(ty.resized(axis, size / devices))
+    }
+
+    /// The bridge takes and gives the parts along a first axis.
+    fn bridged(&self, code: &mut Lowering, x: &Ssa, result: &Type) -> Ssa {
+        let sizes = |ty: &Type, axis: usize| {
+            let before: usize = ty.shape[..axis].iter().product();
+            [before, ty.len() / before / self.devices]
+        };
+        let (crossing, split, concat) = match self.kind {
+            Kind::Gather(axis) => (Crossing::Gather, None, Some(axis)),
+            Kind::SumScatter(axis) => (Crossing::SumScatter, Some(axis), None),
+            Kind::AllToAll { split, concat } => (Crossing::AllToAll, Some(split), Some(concat)),
+            Kind::Permute(ref pairs) => {
+                return code.cross((Crossing::Permute, pairs), self.axes, x, result);
+            }
+        };
+        let parts = split.map(|axis| sizes(&x.ty, axis)).map_or(x.clone(), |[before, after]| {
+            code.define(&[x], |x| x[0].reshaped(&[before, self.devices, after]).moved(1, 0))
+        });
+        let Some([before, after]) = concat.map(|axis| sizes(result, axis)) else {
+            return code.accumulating(&[&parts], result, |code, parts, result| {
+                code.cross((crossing, &[]), self.axes, parts[0], result)
+            });
+        };
+        let stacked = result.with_shape(&[self.devices, before, after]);
+        let stacked = code.cross((crossing, &[]), self.axes, &parts, &stacked);
+        code.define(&[&stacked], |x| x[0].moved(0, 1).reshaped(&result.shape))
     }
 
     fn joined(&self, ty: &Type, axis: usize) -> Type {
@@ -140,6 +168,7 @@ impl Primitive for Exchange {
         match self.kind {
             Kind::Permute(ref pairs) if pairs.is_empty() => code.zeros(result),
             _ if self.devices == 1 => inputs[0].clone(),
+            _ if code.target.is_bridged => self.bridged(code, inputs[0], result),
             Kind::Gather(axis) => {
                 let attributes = format_args!("all_gather_dim = {axis} : i64, {groups}");
                 code.emit("stablehlo.all_gather", inputs, attributes, result)

@@ -23,7 +23,7 @@ impl Tensor {
 }
 
 #[derive(Hash)]
-struct Identity {
+pub(super) struct Identity {
     passes_tangents: bool,
 }
 

@@ -6,6 +6,7 @@ mod arrange;
 mod axes;
 mod binary;
 mod bitwise;
+mod bridge;
 mod broadcast;
 mod cast;
 mod collective;
@@ -26,6 +27,7 @@ mod matmul;
 mod matrices;
 mod operand;
 mod pad;
+mod parts;
 mod reduce;
 mod relu;
 mod reshape;
@@ -57,9 +59,11 @@ pub use triangular::Triangle;
 pub use window::Padding;
 
 pub(crate) use arithmetic::add_tangents;
+pub(crate) use bridge::Bridge;
 pub(crate) use collective::{batch_index, communicates_along, device_index, is_widening};
 pub(crate) use constant::{Constant, constant, iota};
 pub(crate) use operand::Fixed;
+pub(crate) use parts::Cut;
 pub(crate) use take::{check_labels, check_labels_but};
 pub(crate) use threefry::{fold_in, random_bits};
 

@@ -138,8 +138,8 @@ impl Reduction {
 }
 
 #[derive(Clone, Hash)]
-struct Reduce {
-    reduction: Reduction,
+pub(super) struct Reduce {
+    pub reduction: Reduction,
     axes: Dims,
 }
 

@@ -19,16 +19,23 @@ impl Runtime {
     }
 
     pub(crate) fn target(&self, mesh: &Mesh) -> Target {
-        let threads = (gradlo_kernels::cores() / mesh.size()).max(1);
-        Target { mesh: mesh.clone(), kernel_threads: self.0.has_kernels.then_some(threads) }
+        let local = mesh.local_replicas().len();
+        let threads = (gradlo_kernels::cores() / local.max(1)).max(1);
+        let is_bridged = self.0.network.is_some() && mesh.spans_processes() && local > 0;
+        Target {
+            mesh: mesh.clone(),
+            kernel_threads: self.0.has_kernels.then_some(threads),
+            is_bridged,
+        }
     }
 
     pub(super) fn compile(&self, module: &Module, mesh: &Mesh) -> Result<Arc<Executable>> {
         let (client, disk) = (self.0.client, self.0.disk_cache.as_ref());
-        let devices = mesh.devices().iter().map(|device| device.id()).collect();
+        let known = mesh.devices().iter().filter(|device| device.is_local() || !mesh.is_on_cpu());
+        let devices = known.map(|device| device.raw.id()).collect();
         let mut options = CompileOptions { devices, overrides: self.0.overrides.clone() };
         let mut skipped = Vec::new();
-        if mesh.is_on_cpu() && mesh.size() >= gradlo_kernels::cores() {
+        if mesh.is_on_cpu() && mesh.local_replicas().len() >= gradlo_kernels::cores() {
             // The replicas fill the cores already, so cutting loops into tasks only adds waiting.
             skipped.push("cpu-parallel-task-assigner");
         }
@@ -48,7 +55,7 @@ impl Runtime {
             .finalize();
         EXECUTABLES.get_or_make(&key, || {
             let _span = tracing::info_span!("compile", bytes = module.text.len()).entered();
-            let _at_work = crate::system::AtWork::begin();
+            let _at_work = (crate::system::AtWork::begin(), self.0.job.map(|job| job.busy()));
             let stored = disk.and_then(|disk| disk.load(&key));
             if let Some(executable) = stored.and_then(|bytes| client.deserialize(&bytes).ok()) {
                 return Ok(Arc::new(executable));

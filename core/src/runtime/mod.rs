@@ -1,23 +1,27 @@
 //! The one runtime of the process: its plugin, its devices, and the programs that run on them.
 
-mod accelerator;
 mod compile;
 mod device;
 mod disk_cache;
 mod options;
+mod pact;
+mod plugin;
 mod program;
 mod sharding;
 mod shards;
 mod start;
+mod turn;
 
 use std::fmt;
 use std::sync::{Mutex, OnceLock};
 
 pub use device::Device;
 pub use options::{Options, TestDevices};
+pub(crate) use pact::Pact;
+pub use plugin::Platform;
 pub(crate) use program::{Interface, Program};
 pub(crate) use sharding::Sharding;
-pub(crate) use shards::Shards;
+pub(crate) use shards::{Shards, run_failed};
 
 use crate::cache::lock;
 use crate::{Error, Result};
@@ -34,7 +38,8 @@ static STARTED: OnceLock<State> = OnceLock::new();
 /// otherwise repeat, running pip anew.
 static FAILURE: Mutex<Option<Error>> = Mutex::new(None);
 
-/// Starts the runtime, and installs the CPU plugin first if it is missing.
+/// Starts the runtime, and installs the CPU plugin first if it is missing. If a launcher has
+/// started this process as one of several, it waits for the others and joins them.
 ///
 /// Without this call, the first use of a device starts the runtime with default options. Asking
 /// later for other devices or another plugin is an error.
@@ -75,34 +80,57 @@ impl Runtime {
         }
     }
 
+    pub(crate) fn started() -> Option<Self> {
+        STARTED.get().map(Self)
+    }
+
+    pub(crate) fn job(self) -> Option<&'static gradlo_job::Job> {
+        self.0.job
+    }
+
+    pub(crate) fn network(self) -> Option<&'static gradlo_job::mpi::Network> {
+        self.0.network.as_ref()
+    }
+
+    /// The GPUs of this process, as positions in `CUDA_VISIBLE_DEVICES`.
+    pub fn gpus(&self) -> &[usize] {
+        &self.0.gpus
+    }
+
     /// The platform of the devices, such as `cpu`, `cuda` or `tpu`.
     pub fn platform(&self) -> &str {
         self.0.client.platform()
     }
 
-    /// The devices of all processes.
+    /// The devices of all processes, in the order of the processes.
     pub fn devices(&self) -> Vec<Device> {
-        Device::all(self.0.client).collect()
+        self.0.devices.clone()
     }
 
     /// The devices of this process.
     pub fn local_devices(&self) -> Vec<Device> {
-        Device::all(self.0.client).filter(Device::is_local).collect()
+        self.0.devices.iter().copied().filter(Device::is_local).collect()
     }
 
     /// The index of this process in its job.
     pub fn process_index(&self) -> usize {
-        self.0.client.process_index()
+        self.0.job.map_or(0, |job| job.index())
     }
 
     /// The number of processes in the job.
     pub fn process_count(&self) -> usize {
-        Device::all(self.0.client).map(|device| device.process_index() + 1).max().unwrap_or(1)
+        self.0.job.map_or(1, |job| job.count())
     }
 
     /// What to say of something that needs more devices than it was given.
     pub(crate) fn shortage(&self, needed: usize, given: usize) -> String {
-        let (all, platform) = (self.0.client.devices().len(), self.platform());
+        let (all, platform) = (self.0.devices.len(), self.platform());
+        let local = self.local_devices().len();
+        if given == local && local < all {
+            return format!(
+                "needs {needed} devices, but this process has {local} of the job's {all}"
+            );
+        }
         if given < all {
             return format!(
                 "needs {needed} devices, but was given {given} of the {all} on the {platform} \

@@ -2,11 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use gradlo_job::{Given, Secret};
+
+use super::Platform;
 use crate::{Error, Result};
 
 /// XLA gives each virtual device threads of its own.
 const MAX_HOST_DEVICES: usize = 256;
+const DEADLINE: Duration = Duration::from_secs(300);
 const COUNT_FLAG: &str = "xla_force_host_platform_device_count";
 
 /// How to start the runtime. What is set here wins over the environment.
@@ -14,6 +19,12 @@ const COUNT_FLAG: &str = "xla_force_host_platform_device_count";
 pub struct Options {
     pub(super) host_device_count: Option<usize>,
     pub(super) plugin: Option<PathBuf>,
+    pub(super) platform: Option<Platform>,
+    pub(super) gpus: Option<Vec<usize>>,
+    pub(super) seat: Given,
+    secret: Option<Secret>,
+    deadline: Option<Duration>,
+    join_deadline: Option<Duration>,
 }
 
 impl Options {
@@ -35,18 +46,99 @@ impl Options {
         self
     }
 
+    /// Runs on this platform or fails, as `GRADLO_PLATFORM` does. Without it, gradlo takes the
+    /// machine's accelerator if there is one.
+    #[must_use]
+    pub fn platform(self, platform: Platform) -> Self {
+        Self { platform: Some(platform), ..self }
+    }
+
+    /// Takes these GPUs, as `GRADLO_GPUS` does: positions in `CUDA_VISIBLE_DEVICES`, from 0.
+    /// Without it, the processes of a host that see the same GPUs split them.
+    #[must_use]
+    pub fn gpus(self, ordinals: impl Into<Vec<usize>>) -> Self {
+        Self { gpus: Some(ordinals.into()), ..self }
+    }
+
+    /// Makes this the process `index` of a job of `count`, whatever a launcher says. `(0, 1)` runs
+    /// alone.
+    #[must_use]
+    pub fn process(mut self, index: usize, count: usize) -> Self {
+        (self.seat.index, self.seat.count) = (Some(index), Some(count));
+        self
+    }
+
+    /// The `host:port` at which process 0 listens, as `GRADLO_COORDINATOR` gives it.
+    #[must_use]
+    pub fn coordinator(mut self, address: impl Into<String>) -> Self {
+        self.seat.coordinator = Some(address.into());
+        self
+    }
+
+    /// What admits a process to the job, of at least 16 characters, as `GRADLO_SECRET` gives it.
+    #[must_use]
+    pub fn secret(self, secret: &str) -> Self {
+        Self { secret: Some(Secret::new(secret)), ..self }
+    }
+
+    /// How long a process may be silent, or keep the others waiting with its own code, before the
+    /// job ends. It is 5 minutes, or the seconds in `GRADLO_DEADLINE`.
+    #[must_use]
+    pub fn deadline(self, deadline: Duration) -> Self {
+        Self { deadline: Some(deadline), ..self }
+    }
+
+    /// How long the processes wait for each other at the start. It is 5 minutes, or the seconds in
+    /// `GRADLO_JOIN_DEADLINE`.
+    #[must_use]
+    pub fn join_deadline(self, deadline: Duration) -> Self {
+        Self { join_deadline: Some(deadline), ..self }
+    }
+
     /// Fills in from the environment what is not set.
     pub(super) fn resolve(self) -> Result<Settings> {
         let mut flags = parse_flags(&variable("XLA_FLAGS")?.unwrap_or_default())?;
         let from_flags = flags.remove(COUNT_FLAG).map(|count| ("XLA_FLAGS", count));
+        let named =
+            |name: &str| Platform::ALL.into_iter().find(|at| name.eq_ignore_ascii_case(at.name()));
+        let platform = given_or(self.platform, "GRADLO_PLATFORM", "cpu, cuda or tpu", named)?;
+        let is_cpu_allowed = platform.is_none_or(|platform| platform == Platform::Cpu);
         let for_tests = inventory::iter::<TestDevices>().map(|devices| devices.0).max();
         let name = "GRADLO_HOST_DEVICE_COUNT";
-        let count = match self.host_device_count.or(for_tests) {
+        let count = match self.host_device_count.or(for_tests.filter(|_| is_cpu_allowed)) {
             Some(count) => Some(("the program", count.to_string())),
-            None => variable(name)?.map(|count| (name, count)).or(from_flags),
+            None if self.platform.is_some() && !is_cpu_allowed => None,
+            None => {
+                variable(name)?.map(|count| (name, count)).or(from_flags.filter(|_| is_cpu_allowed))
+            }
         };
+        // Only the program's own count wins over the environment's platform.
+        let is_overruled = self.host_device_count.is_some() && self.platform.is_none();
+        if let Some((source, _)) = count.as_ref().filter(|_| !is_cpu_allowed && !is_overruled) {
+            let asked = platform.map_or("", Platform::name);
+            let mistake = format!(
+                "{source} asks for host devices, which the {asked} platform has none of: ask for \
+                 one of the two"
+            );
+            return Err(Error::setup(mistake));
+        }
+        let ordinals = |list: &str| list.split(',').map(|at| at.trim().parse().ok()).collect();
+        let gpus = given_or(self.gpus, "GRADLO_GPUS", "positions such as 0,1", ordinals)?;
+        if gpus.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Error::setup("the program asks for an empty list of GPUs"));
+        }
+        let share = |text: &str| text.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0);
+        let fraction =
+            given_or(None, "GRADLO_GPU_MEMORY_FRACTION", "a share above 0, up to 1", share)?;
         let from_environment = std::env::var_os("GRADLO_PLUGIN").filter(|path| !path.is_empty());
         Ok(Settings {
+            platform: if count.is_some() { Some(Platform::Cpu) } else { platform },
+            gpus,
+            gpu_memory_fraction: fraction.unwrap_or(0.9),
+            seat: self.seat,
+            secret: self.secret,
+            deadline: deadline(self.deadline, "GRADLO_DEADLINE")?,
+            join_deadline: deadline(self.join_deadline, "GRADLO_JOIN_DEADLINE")?,
             host_device_count: count
                 .map(|(source, count)| parse_count(source, &count))
                 .transpose()?,
@@ -61,6 +153,13 @@ impl Options {
 
 /// The options and the environment, merged.
 pub(super) struct Settings {
+    pub platform: Option<Platform>,
+    pub gpus: Option<Vec<usize>>,
+    pub gpu_memory_fraction: f32,
+    pub seat: Given,
+    pub secret: Option<Secret>,
+    pub deadline: Duration,
+    pub join_deadline: Duration,
     pub host_device_count: Option<usize>,
     pub plugin: Option<PathBuf>,
     pub may_install: bool,
@@ -82,13 +181,37 @@ fn variable(name: &str) -> Result<Option<String>> {
     }
 }
 
+/// What the program has given, or else a variable, which must be as `expected` says.
+fn given_or<T>(
+    given: Option<T>,
+    name: &str,
+    expected: &str,
+    parse: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>> {
+    let parse = |text: String| {
+        parse(&text)
+            .ok_or_else(|| Error::setup(format!("{name} is {text:?}: set it to {expected}")))
+    };
+    if given.is_some() { Ok(given) } else { variable(name)?.map(parse).transpose() }
+}
+
 /// A variable that is on or off.
 fn switch(name: &str, default: bool) -> Result<bool> {
-    match variable(name)?.map(|value| value.to_lowercase()).as_deref() {
-        None => Ok(default),
-        Some("1" | "true" | "yes" | "on") => Ok(true),
-        Some("0" | "false" | "no" | "off") => Ok(false),
-        Some(other) => Err(Error::setup(format!("{name} is {other:?}: set it to 0 or 1"))),
+    let parse = |text: &str| match &text.to_lowercase()[..] {
+        "1" | "true" | "yes" | "on" => Some(true),
+        "0" | "false" | "no" | "off" => Some(false),
+        _ => None,
+    };
+    Ok(given_or(None, name, "0 or 1", parse)?.unwrap_or(default))
+}
+
+fn deadline(given: Option<Duration>, name: &str) -> Result<Duration> {
+    let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
+    match given_or(given, name, "a number of seconds", seconds)?.unwrap_or(DEADLINE) {
+        short if short.as_secs() == 0 => Err(Error::setup(format!(
+            "a deadline of {short:?} is too short: give it, or {name}, at least 1 s"
+        ))),
+        deadline => Ok(deadline),
     }
 }
 
@@ -119,7 +242,8 @@ pub struct TestDevices(pub usize);
 
 inventory::collect!(TestDevices);
 
-/// Gives every test of a test binary this many CPU devices, whichever runs first.
+/// Gives every test of a test binary this many CPU devices, whichever runs first, unless
+/// `GRADLO_PLATFORM` names an accelerator.
 ///
 /// Write it once, outside any function; among unit tests, inside `#[cfg(test)]`.
 ///

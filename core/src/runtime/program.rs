@@ -1,14 +1,15 @@
 //! A compiled graph that takes and returns tensors.
 
-use std::collections::VecDeque;
+use std::borrow::Cow;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
-use gradlo_pjrt::{Event, Executable};
+use gradlo_pjrt::{Buffer, Executable};
 use smallvec::SmallVec;
 
-use super::shards::run_failed;
-use super::{Runtime, Sharding, Shards};
+use super::shards::{Origin, run_failed};
+use super::turn::Turn;
+use super::{Pact, Runtime, Sharding, Shards};
 use crate::cache::lock;
 use crate::graph::{Graph, Module, Suspects, Tensors};
 use crate::shape::Type;
@@ -24,43 +25,49 @@ pub(crate) struct Interface {
     pub outputs: Vec<(Sharding, Type)>,
     /// For each input, the output that takes its place in memory.
     pub aliases: Vec<Option<usize>>,
+    pub pact: Option<Pact>,
 }
 
 pub(crate) struct Program {
-    executable: Arc<Executable>,
+    /// There is none if the mesh has no device of this process.
+    executable: Option<Arc<Executable>>,
+    /// The groups of devices that meet in the job's network, until the first run prepares them.
+    groups: Mutex<Vec<Vec<u32>>>,
     interface: Interface,
     memory_checked: AtomicBool,
     flops: f64,
     suspects: Option<Suspects>,
 }
 
-/// Runs on several devices must reach all of them in the same order, so they start under this lock.
-///
-/// It holds the ends of the latest such runs on the CPU. Newer plugins deadlock when many queue up.
-static DISPATCH: Mutex<VecDeque<Event>> = Mutex::new(VecDeque::new());
-const MAX_IN_FLIGHT: usize = 2;
-
-fn wait_for_turn() -> MutexGuard<'static, VecDeque<Event>> {
-    let mut in_flight = lock(&DISPATCH);
-    if in_flight.len() == MAX_IN_FLIGHT {
-        // Its failure is for those who read its results.
-        let _ = in_flight.pop_front().map(Event::wait);
-    }
-    in_flight
-}
-
 impl Program {
     pub fn new(module: &Module, mut interface: Interface) -> Result<Self> {
-        let executable = Runtime::get()?.compile(module, &interface.mesh)?;
+        let is_here = !interface.mesh.local_replicas().is_empty();
+        let executable =
+            is_here.then(|| Runtime::get()?.compile(module, &interface.mesh)).transpose()?;
         system::note_new_program();
-        let (mesh, flops, suspects) = (&interface.mesh, module.flops, module.suspects.clone());
-        let verdicts = |_| (Sharding::rows(mesh), Type::new(DType::I32, &[mesh.size()]));
+        let (mesh, flops, suspects) =
+            (&interface.mesh, module.flops, module.suspects.clone().filter(|_| is_here));
+        let verdicts =
+            |_| (Sharding::stack(mesh), Type::new(DType::I32, &[mesh.local_replicas().len()]));
+        let ids =
+            |group: Vec<usize>| group.iter().map(|&at| mesh.devices()[at].id() as u32).collect();
+        let groups = module.crossed.iter().flat_map(|&axes| mesh.groups(axes)).map(ids);
+        let groups = Vec::from_iter(groups).into();
         interface.outputs.extend(suspects.as_ref().map(verdicts));
-        Ok(Self { executable, interface, memory_checked: AtomicBool::new(false), flops, suspects })
+        Ok(Self {
+            executable,
+            groups,
+            interface,
+            memory_checked: AtomicBool::new(false),
+            flops,
+            suspects,
+        })
     }
 
     pub fn cost(&self) -> Result<Cost> {
-        let memory = self.executable.memory_use().map_err(run_failed)?;
+        let elsewhere = || Error::usage("the mesh has no device of this process");
+        let memory =
+            self.executable.as_ref().ok_or_else(elsewhere)?.memory_use().map_err(run_failed)?;
         Ok(Cost {
             flops: self.flops as u64,
             argument_bytes: memory.arguments,
@@ -81,6 +88,7 @@ impl Program {
                 .map(|&value| (whole.clone(), graph.types[value].clone()))
                 .collect(),
             aliases: Vec::new(),
+            pact: None,
         };
         Self::new(&graph.lower(&runtime.target(&whole.mesh), &[]), interface).map(Arc::new)
     }
@@ -88,7 +96,7 @@ impl Program {
     /// Starts a run. An aliased input is overwritten if nothing else holds it, so the caller must
     /// have those inputs to itself, and replace them by their outputs.
     pub fn run(&self, inputs: &[&Tensor]) -> Result<Tensors> {
-        let Interface { mesh, inputs: shardings, outputs, aliases } = &self.interface;
+        let Interface { mesh, inputs: shardings, outputs, aliases, .. } = &self.interface;
         let is_shared =
             |&at: &usize| aliases[at].is_some() && !inputs[at].is_sole_owner(&shardings[at]);
         let keep: SmallVec<[i64; 8]> =
@@ -98,38 +106,82 @@ impl Program {
             shards.push(input.shards(sharding)?);
         }
 
-        let devices = mesh.size();
-        if devices > 1 || aliases.iter().any(Option::is_some) {
-            self.check_memory()?;
-        }
-        let _span = tracing::debug_span!("run", devices).entered();
-        let mut turn = (devices > 1).then(wait_for_turn);
-        let arguments = (0..devices)
-            .flat_map(|device| shards.iter().map(move |shards| &shards.buffers[device]));
-        let at_work = AtWork::begin();
-        let results = self.executable.execute(arguments, &keep).map_err(run_failed)?;
-        let end = results.last().and_then(|result| result.ready().ok());
-        if let Some(end) = end.filter(|end| !end.is_ready().unwrap_or(true)) {
-            let _ = end.on_ready(move |_| drop(at_work));
-        }
-        if let Some(in_flight) = turn.as_mut().filter(|_| mesh.is_on_cpu()) {
-            in_flight.extend(results.last().and_then(|result| result.ready().ok()));
-        }
+        let devices = mesh.local_replicas().len();
+        let results = match &self.executable {
+            Some(executable) => self.start(executable, &shards, &keep)?,
+            None => Vec::new(),
+        };
         let mut results: SmallVec<[_; 4]> = results.into_iter().map(Some).collect();
         let tensor = |(at, (sharding, ty)): (usize, &(Sharding, Type))| {
             let take = |device: usize| {
                 results[device * outputs.len() + at].take().expect("each is taken once")
             };
-            let shards =
-                Shards { sharding: sharding.clone(), buffers: (0..devices).map(take).collect() };
+            let buffers = (0..devices).map(take).collect();
+            let shards = Shards { sharding: sharding.clone(), buffers, origin: Origin::Trusted };
             Tensor::from_parts(ty.clone(), Data::Device(shards))
         };
         let mut tensors: Tensors = outputs.iter().enumerate().map(tensor).collect();
-        drop(turn);
         if let Some(suspects) = &self.suspects {
             suspects.check(&tensors.pop().expect("the verdict is the last output"))?;
         }
         Ok(tensors)
+    }
+
+    /// Returns the results of the first local device, then those of the second, and so on.
+    fn start(
+        &self,
+        executable: &Executable,
+        inputs: &[Cow<Shards>],
+        keep: &[i64],
+    ) -> Result<Vec<Buffer>> {
+        let Interface { mesh, outputs, aliases, pact, .. } = &self.interface;
+        let devices = mesh.local_replicas().len();
+        if mesh.size() > 1 || aliases.iter().any(Option::is_some) {
+            self.check_memory()?;
+        }
+        let _span = tracing::debug_span!("run", devices).entered();
+        let mut turn = (mesh.size() > 1).then(Turn::take);
+        let joint = pact.as_ref().and_then(|pact| Some((pact, Runtime::started()?.job()?)));
+        if let Some((pact, job)) = joint {
+            pact.keep(job, mesh, &Vec::from_iter(inputs.iter().map(|shards| &**shards)))?;
+        }
+        turn.iter_mut().for_each(|turn| turn.wait_for_room(mesh));
+        let mut guards = Vec::new();
+        if let Some((_, job)) = joint {
+            let (network, groups) =
+                (Runtime::get()?.network(), std::mem::take(&mut *lock(&self.groups)));
+            network.map_or(Ok(()), |network| network.prepare(&groups)).map_err(Error::run)?;
+            guards.extend(
+                (0..devices).map(|_| if mesh.is_on_cpu() { job.busy() } else { job.running() }),
+            );
+        }
+
+        let arguments = (0..devices)
+            .flat_map(|device| inputs.iter().map(move |shards| &shards.buffers[device]));
+        let at_work = AtWork::begin();
+        // The other processes would wait for a device that has given up.
+        let job = joint.map(|(_, job)| job);
+        let note = move |failure: Option<&gradlo_pjrt::Error>| match (job, failure) {
+            (Some(job), Some(error)) => job.fail(&format!("has failed in a run: {error}")),
+            _ => job.iter().for_each(|job| job.note_progress()),
+        };
+        let results = executable
+            .execute(arguments, keep)
+            .inspect_err(|e| note(Some(e)))
+            .map_err(run_failed)?;
+        let ends =
+            || results.chunks(outputs.len().max(1)).rev().filter_map(|own| own[0].ready().ok());
+        if let Some(end) = ends().next().filter(|end| !end.is_ready().unwrap_or(true)) {
+            let _ = end.on_ready(move |_| drop(at_work));
+        }
+        for (guard, end) in guards.into_iter().zip(ends()) {
+            let _ = end.on_ready(move |outcome| {
+                note(outcome.as_ref().err());
+                drop(guard);
+            });
+        }
+        turn.iter_mut().for_each(|turn| turn.note(mesh, ends()));
+        Ok(results)
     }
 
     /// A run that lacks memory loses its donated inputs, and replicas that got theirs wait for the
@@ -138,9 +190,8 @@ impl Program {
         if self.memory_checked.load(Ordering::Relaxed) || !self.interface.mesh.is_on_cpu() {
             return Ok(());
         }
-        let (each, devices) =
-            (self.executable.memory_use().map_err(run_failed)?, self.interface.mesh.size());
-        let bytes = (each.results + each.temporaries).saturating_mul(devices as u64);
+        let (each, devices) = (self.cost()?, self.interface.mesh.local_replicas().len());
+        let bytes = (each.result_bytes + each.temporary_bytes).saturating_mul(devices as u64);
         let mut probe = Vec::<u8>::new();
         if probe.try_reserve_exact(bytes.try_into().unwrap_or(usize::MAX)).is_err() {
             return Err(Error::run(format!(

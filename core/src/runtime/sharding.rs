@@ -1,5 +1,6 @@
 //! How a tensor is cut into the parts that the devices of a mesh hold.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
@@ -21,9 +22,59 @@ impl Sharding {
         Self { mesh: mesh.clone(), cuts: SmallVec::new() }
     }
 
-    /// Each device has its own run of the first axis.
+    /// The first axis is cut along the mesh's batch axes.
     pub fn rows(mesh: &Mesh) -> Self {
-        Self { mesh: mesh.clone(), cuts: smallvec![(0, mesh.all_axes())] }
+        Self { mesh: mesh.clone(), cuts: smallvec![(0, mesh.batch_axes())] }
+    }
+
+    /// A tensor of this process alone, of whose first axis each local device has its own run.
+    pub fn stack(mesh: &Mesh) -> Self {
+        let mesh = mesh.local_part();
+        Self { cuts: smallvec![(0, mesh.all_axes())], mesh }
+    }
+
+    /// The same with one more axis cut.
+    pub fn with(mut self, cut: Option<(usize, AxisSet)>) -> Self {
+        self.cuts.extend(cut);
+        self.cuts.sort_by_key(|cut| cut.0);
+        self
+    }
+
+    /// The number of different parts.
+    pub fn parts(&self) -> usize {
+        self.mesh.count(self.varying())
+    }
+
+    /// Which of them a replica has.
+    pub fn part(&self, replica: usize) -> usize {
+        self.mesh.position(replica, self.varying())
+    }
+
+    /// Those that this process has, in rising order.
+    pub fn local_parts(&self) -> Vec<usize> {
+        let parts: BTreeSet<_> =
+            self.mesh.local_replicas().iter().map(|&at| self.part(at)).collect();
+        parts.into_iter().collect()
+    }
+
+    pub fn is_all_local(&self) -> bool {
+        self.mesh.local_replicas().len() == self.mesh.size()
+            || self.local_parts().len() == self.parts()
+    }
+
+    pub fn is_part_shared_by_processes(&self) -> bool {
+        let process = |&replica: &usize| self.mesh.devices()[replica].process_index();
+        let groups = self.mesh.groups(self.mesh.all_axes() - self.varying());
+        groups.iter().any(|group| group.iter().any(|at| process(at) != process(&group[0])))
+    }
+
+    /// The index of the first element of a replica's part.
+    pub fn start(&self, whole: &Type, replica: usize) -> Vec<usize> {
+        let mut start = vec![0; whole.rank()];
+        for [axis, position, parts] in self.place(replica) {
+            start[axis] = whole.shape[axis] / parts * position;
+        }
+        start
     }
 
     /// The mesh axes along which devices hold different parts.
@@ -73,13 +124,24 @@ impl Sharding {
 
     /// Whether the first buffers of this layout are those that `wanted` needs.
     pub fn serves(&self, wanted: &Self) -> bool {
-        (self.mesh == wanted.mesh && self.cuts == wanted.cuts)
-            || (self.mesh.devices().starts_with(wanted.mesh.devices())
-                && (0..wanted.mesh.size()).all(|at| self.place(at).eq(wanted.place(at))))
+        if self.mesh == wanted.mesh && self.cuts == wanted.cuts {
+            return true;
+        }
+        let is_alike = |(&ours, &theirs): (&usize, &usize)| {
+            self.mesh.devices()[ours] == wanted.mesh.devices()[theirs]
+                && self.place(ours).eq(wanted.place(theirs))
+        };
+        // For a mesh that reaches beyond this process, all must come to the same answer.
+        if wanted.mesh.spans_processes() {
+            return wanted.mesh.size() <= self.mesh.size()
+                && (0..wanted.mesh.size()).all(|at| is_alike((&at, &at)));
+        }
+        let (ours, theirs) = (self.mesh.local_replicas(), wanted.mesh.local_replicas());
+        theirs.len() <= ours.len() && ours.iter().zip(theirs).all(is_alike)
     }
 
     /// Whether no earlier replica has the same part.
-    pub(super) fn is_first_with_its_part(&self, replica: usize) -> bool {
+    pub fn is_first_with_its_part(&self, replica: usize) -> bool {
         self.mesh.position(replica, self.mesh.all_axes() - self.varying()) == 0
     }
 

@@ -1,41 +1,79 @@
-//! A tensor's buffers on the devices of a mesh.
+//! A tensor's buffers on this process's devices of a mesh.
 
 use std::sync::Arc;
 
 use gradlo_pjrt::{Buffer, HostMemory};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::Sharding;
 use crate::shape::Type;
 use crate::{Error, Result};
 
-/// One buffer for each device of the mesh, in its order.
+/// One buffer for each local device of the mesh, in its order.
 #[derive(Clone)]
 pub(crate) struct Shards {
     pub sharding: Sharding,
     pub buffers: Arc<[Buffer]>,
+    pub origin: Origin,
+}
+
+/// What a call must compare with the other processes of the mesh.
+#[derive(Clone)]
+pub(crate) enum Origin {
+    /// Nothing: a program has made the values, or no other process has the same ones.
+    Trusted,
+    /// Each process had the whole tensor, and this is the checksum of this one's.
+    Whole(u64),
+    /// Each had its own parts, which others have too: the number and the checksum of each.
+    Parts(Arc<[(usize, u64)]>),
 }
 
 impl Shards {
     pub fn upload(memory: &HostMemory, whole: &Type, sharding: &Sharding) -> Result<Self> {
+        let bytes = &(**memory).as_ref()[..whole.bytes()];
+        let origin = match sharding.mesh.spans_processes() {
+            true => Origin::Whole(xxh3_64(bytes)),
+            false => Origin::Trusted,
+        };
+        Self::filled(whole, sharding, origin, |replica| match &sharding.runs(whole, replica)[..] {
+            [run] => (memory.clone(), run.start),
+            runs => {
+                let runs: Vec<_> = runs.iter().map(|run| &bytes[run.clone()]).collect();
+                (Arc::new(runs.concat()) as HostMemory, 0)
+            }
+        })
+    }
+
+    /// From this process's own parts, which lie one after another.
+    pub fn upload_local(memory: &HostMemory, whole: &Type, sharding: &Sharding) -> Result<Self> {
+        let (parts, len) = (sharding.local_parts(), sharding.local(whole).bytes());
+        let checksum = |(at, &part)| (part, xxh3_64(&(**memory).as_ref()[at * len..][..len]));
+        let origin = match sharding.is_part_shared_by_processes() {
+            true => Origin::Parts(parts.iter().enumerate().map(checksum).collect()),
+            false => Origin::Trusted,
+        };
+        Self::filled(whole, sharding, origin, |replica| {
+            (memory.clone(), len * parts.partition_point(|&part| part < sharding.part(replica)))
+        })
+    }
+
+    /// `source` gives the memory of a replica's part, and where in it that starts.
+    fn filled(
+        whole: &Type,
+        sharding: &Sharding,
+        origin: Origin,
+        source: impl Fn(usize) -> (HostMemory, usize),
+    ) -> Result<Self> {
         let _span =
             tracing::debug_span!("transfer", to = "device", bytes = whole.bytes()).entered();
         let part = sharding.local(whole);
-        let buffers = sharding.mesh.devices().iter().enumerate().map(|(replica, device)| {
-            let (memory, offset) = match &sharding.runs(whole, replica)[..] {
-                [run] => (memory.clone(), run.start),
-                runs => {
-                    let runs: Vec<_> =
-                        runs.iter().map(|run| &(**memory).as_ref()[run.clone()]).collect();
-                    (Arc::new(runs.concat()) as HostMemory, 0)
-                }
-            };
+        let buffers = sharding.mesh.local_replicas().iter().map(|&replica| {
+            let ((memory, offset), device) = (source(replica), sharding.mesh.devices()[replica]);
             device.client().upload(memory, offset, part.dtype.pjrt(), &part.shape, device.raw)
         });
         let failed = |error| Error::run(format!("cannot put {whole} on a device: {error}"));
-        Ok(Self {
-            sharding: sharding.clone(),
-            buffers: buffers.collect::<Result<_, _>>().map_err(failed)?,
-        })
+        let buffers = buffers.collect::<Result<_, _>>().map_err(failed)?;
+        Ok(Self { sharding: sharding.clone(), buffers, origin })
     }
 
     pub fn wait(&self) -> Result<()> {
@@ -44,11 +82,23 @@ impl Shards {
 
     /// Copies the whole tensor to `target`.
     pub fn download(&self, whole: &Type, target: &mut [u8]) -> Result<()> {
+        let mut missing = vec![true; self.sharding.parts()];
+        self.download_some(whole, target, |replica| {
+            std::mem::replace(&mut missing[self.sharding.part(replica)], false)
+        })
+    }
+
+    /// Copies the parts of the chosen local replicas to their places in `target`.
+    pub fn download_some(
+        &self,
+        whole: &Type,
+        target: &mut [u8],
+        mut is_chosen: impl FnMut(usize) -> bool,
+    ) -> Result<()> {
         let _span = tracing::debug_span!("transfer", to = "host", bytes = whole.bytes()).entered();
-        for replica in
-            (0..self.buffers.len()).filter(|&at| self.sharding.is_first_with_its_part(at))
-        {
-            let (buffer, runs) = (&self.buffers[replica], self.sharding.runs(whole, replica));
+        let local = self.sharding.mesh.local_replicas().iter().zip(&*self.buffers);
+        for (&replica, buffer) in local.filter(|(replica, _)| is_chosen(**replica)) {
+            let runs = self.sharding.runs(whole, replica);
             if let [run] = &runs[..] {
                 buffer.download(&mut target[run.clone()]).map_err(run_failed)?;
                 continue;
@@ -70,6 +120,6 @@ impl Shards {
     }
 }
 
-pub(super) fn run_failed(error: gradlo_pjrt::Error) -> Error {
+pub(crate) fn run_failed(error: gradlo_pjrt::Error) -> Error {
     Error::run(format!("the run failed: {error}"))
 }

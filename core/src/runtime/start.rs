@@ -1,23 +1,28 @@
-//! Chooses the plugin, and starts it with flags that are safe for many devices.
+//! Starts the runtime: joins the job, connects to the devices, and checks that all hosts are alike.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use gradlo_pjrt::{Client, Plugin, Value, install};
+use gradlo_job::mpi::Network;
+use gradlo_job::{Job, Secret, Terms};
+use gradlo_pjrt::{Client, Value, install};
 
 use super::disk_cache::DiskCache;
 use super::options::Settings;
-use super::{Device, Options, accelerator};
-use crate::{Error, Mesh, Result, ops, system};
-
-const COUNT_OPTION: &str = "cpu_device_count";
-/// XLA aborts the process when a replica has waited this long for the others. Its own 40 seconds
-/// would end a slow step on many virtual devices.
-const TIMEOUT: (&str, i32) = ("xla_cpu_collective_call_terminate_timeout_seconds", 3600);
+use super::plugin::{Loader, Platform, variable};
+use super::{Device, Options};
+use crate::error::ensure;
+use crate::{Error, Mesh, Result, machine, ops, system};
 
 pub(super) struct State {
     pub client: &'static Client,
     plugin: PathBuf,
+    pub gpus: Vec<usize>,
+    /// Of all processes.
+    pub devices: Vec<Device>,
+    pub job: Option<&'static Job>,
+    /// Between the CPUs of a job.
+    pub network: Option<Network>,
     /// Where `jit` and eager operations run.
     pub default_mesh: Mesh,
     /// The XLA flags of every compilation.
@@ -28,118 +33,152 @@ pub(super) struct State {
 
 impl State {
     pub fn start(settings: Settings) -> Result<Self> {
-        let cache = install::cache_dir();
-        let (client, plugin) = connect(&settings, cache.as_deref())?;
+        let platform = Platform::choose(&settings);
+        let job = join(&settings, platform).map_err(Error::setup)?;
+        let tell =
+            |cause: &String| job.iter().for_each(|job| job.fail(&format!("cannot start: {cause}")));
+        Self::connect(settings, platform, job).inspect_err(tell).map_err(Error::setup)
+    }
+
+    fn connect(
+        settings: Settings,
+        platform: Option<Platform>,
+        job: Option<&'static Job>,
+    ) -> Result<Self, String> {
+        let (cache, name) = (install::cache_dir(), platform.unwrap_or(Platform::Cpu).name());
+        // An accelerator's plugin would wait for a host that has gone for another.
+        check_alike(job, format!("gradlo {} on the {name} platform", env!("CARGO_PKG_VERSION")))?;
+        let busy = job.map(Job::busy);
+        let loader = Loader { settings: &settings, cache: cache.as_deref(), job };
+        let (client, plugin, gpus) = loader.connect(platform)?;
         let client: &'static Client = Box::leak(Box::new(client));
-        let Some(first) = Device::all(client).find(Device::is_local) else {
-            return Err(Error::setup(format!("the plugin {} found no device", plugin.display())));
+        let is_cpu = client.platform() == "cpu";
+        let mpi = match variable("GRADLO_MPI").filter(|path| !path.is_empty()) {
+            _ if job.is_none() || !is_cpu => None,
+            Some(path) => Some(path.into()),
+            None => Some(
+                install::MPI
+                    .get(cache.as_deref(), settings.may_install)
+                    .map_err(|e| e.to_string())?,
+            ),
         };
+        drop(busy);
+
+        let local = client.devices().iter().filter(|device| device.is_local());
+        let local: Vec<_> = local.map(|device| device.id()).collect();
+        ensure!(!local.is_empty(), "the plugin {} found no device", plugin.display());
+        check_alike(job, format!("{} {} devices", local.len(), client.platform()))?;
+        let (own, count, each) =
+            (job.map_or(0, Job::index), job.map_or(1, Job::count), local.len());
+        let devices = match job {
+            _ if is_cpu => Device::of_hosts(client, own, count),
+            Some(job) => {
+                Device::of_accelerators(client, own, &job.meet(&job.all(), "the devices", &local)?)?
+            }
+            None => Device::of_accelerators(client, own, &[local])?,
+        };
+        let network =
+            job.zip(mpi).map(|(job, path)| Network::start(job, &path, each)).transpose()?;
+        if network.is_some() {
+            client.plugin().register::<ops::Bridge>().map_err(|error| error.to_string())?;
+        }
 
         system::skip_destructors_while_at_work();
         if settings.finds_nans {
             crate::graph::find_nans_everywhere();
         }
-        let mut overrides = BTreeMap::new();
-        let is_cpu = client.platform() == "cpu";
-        if is_cpu {
-            system::keep_freed_memory();
+        let off: &[&str] = match client.platform() {
             // With XNNPACK, replicas that wait in a collective starve the thread pool that the
             // others need. Fast minima and maxima would lose NaN.
-            let off = ["xla_cpu_use_xnnpack", "xla_cpu_enable_fast_min_max"];
-            overrides.extend(off.map(|name| (name.to_string(), Value::Bool(false))));
+            "cpu" => &["xla_cpu_use_xnnpack", "xla_cpu_enable_fast_min_max"],
+            // Processes would share the tuning, and wait for one that has the program in its cache.
+            "cuda" if job.is_some() => &["xla_gpu_shard_autotuning"],
+            _ => &[],
+        };
+        let off = off.iter().map(|name| (name.to_string(), Value::Bool(false)));
+        let flags = settings.flags.into_iter().map(|(name, text)| (name, flag_value(text)));
+        if is_cpu {
+            system::keep_freed_memory();
         }
-        overrides.extend(settings.flags.into_iter().map(|(name, text)| (name, flag_value(text))));
         Ok(Self {
             client,
-            default_mesh: Mesh::single(first),
-            overrides,
+            default_mesh: Mesh::single(devices[own * each]),
+            overrides: off.chain(flags).collect(),
             has_kernels: is_cpu
                 && settings.may_use_kernels
                 && gradlo_kernels::OPTIMIZED
                 && ops::register_kernels(client.plugin()).is_ok(),
             disk_cache: cache.map(|cache| DiskCache::new(cache.join("programs"), &plugin, client)),
             plugin,
+            gpus,
+            devices,
+            job,
+            network,
         })
     }
 
     /// Checks that starting with `options` would have given this runtime.
     pub fn check_agrees(&self, options: &Options) -> Result<()> {
-        let (platform, count) =
-            (self.client.platform(), Device::all(self.client).filter(Device::is_local).count());
+        let (platform, count) = (
+            self.client.platform(),
+            self.devices.iter().filter(|device| device.is_local()).count(),
+        );
+        let (index, size) = self.job.map_or((0, 1), |job| (job.index(), job.count()));
         let same_file = |path: &Path| path.canonicalize().ok() == self.plugin.canonicalize().ok();
-        let difference = match options {
+        let (asked, found) = match options {
             Options { host_device_count: Some(asked), .. }
                 if (platform, count) != ("cpu", *asked) =>
             {
-                format!(
-                    "{asked} host devices: the runtime has started with {count} on the {platform} \
-                     platform"
-                )
+                (format!("{asked} host devices"), format!("{count} on the {platform} platform"))
+            }
+            Options { platform: Some(asked), .. } if asked.name() != platform => {
+                (format!("the {} platform", asked.name()), platform.into())
             }
             Options { plugin: Some(asked), .. } if !same_file(asked) => {
-                format!(
-                    "the plugin {}: the runtime has started with {}",
-                    asked.display(),
-                    self.plugin.display()
-                )
+                (format!("the plugin {}", asked.display()), self.plugin.display().to_string())
+            }
+            Options { gpus: Some(asked), .. } if platform == "cuda" && *asked != self.gpus => {
+                (format!("the GPUs {asked:?}"), format!("{:?}", self.gpus))
+            }
+            Options { seat, .. }
+                if (seat.index.unwrap_or(index), seat.count.unwrap_or(size)) != (index, size) =>
+            {
+                ("another job".into(), format!("process {index} of {size}"))
             }
             _ => return Ok(()),
         };
         Err(Error::setup(format!(
-            "it is too late to ask for {difference}. Call gradlo::init before any tensor \
-             operation, or in tests use gradlo::test_devices!"
+            "it is too late to ask for {asked}: the runtime has started with {found}. Call \
+             gradlo::init before any tensor operation or checkpoint, or in tests use \
+             gradlo::test_devices!"
         )))
     }
+}
+
+fn join(settings: &Settings, platform: Option<Platform>) -> Result<Option<&'static Job>, String> {
+    let has_tpu = platform == Some(Platform::Tpu) && machine::tpu::chips(&machine::root()) > 0;
+    let Some(seat) = gradlo_job::detect(settings.seat.clone(), &variable, has_tpu)? else {
+        return Ok(None);
+    };
+    let Settings { deadline, join_deadline, .. } = *settings;
+    let terms = Terms { deadline, join_deadline, end: system::end_with_the_job };
+    let job = Job::join(seat, &Secret::find(settings.secret.clone())?, terms)?;
+    system::leave_at_exit(job);
+    Ok(Some(job))
+}
+
+fn check_alike(job: Option<&'static Job>, own: String) -> Result<(), String> {
+    let Some(job) = job else { return Ok(()) };
+    let (all, hosts) = (job.meet(&job.all(), "the start", &own)?, job.hosts());
+    let Some(other) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };
+    Err(format!(
+        "process {other} (on {}) has {}, and process 0 (on {}) has {}. All must be alike: run \
+         `gradlo doctor` on both hosts",
+        hosts[other], all[other], hosts[0], all[0]
+    ))
 }
 
 /// XLA converts text to the type of any flag but a boolean.
 fn flag_value(text: String) -> Value {
     text.to_lowercase().parse().map_or(Value::String(text), Value::Bool)
-}
-
-fn connect(settings: &Settings, cache: Option<&Path>) -> Result<(Client, PathBuf)> {
-    match (&settings.plugin, settings.host_device_count) {
-        (Some(path), count) => match load(path, settings, count) {
-            // Host devices mean the CPU. An accelerator's plugin refuses or ignores their option.
-            Ok(client) if count.is_some() && client.platform() != "cpu" => {}
-            // Left to itself, a CPU plugin makes several devices.
-            Ok(client) if count.is_none() && client.platform() == "cpu" => {
-                return Ok((load(path, settings, Some(1)).map_err(Error::setup)?, path.clone()));
-            }
-            Err(error) if count.is_some() && error.to_string().contains(COUNT_OPTION) => {}
-            result => return Ok((result.map_err(Error::setup)?, path.clone())),
-        },
-        (None, None) => refuse_to_ignore_an_accelerator()?,
-        (None, Some(_)) => {}
-    }
-    let path = install::cpu_plugin(cache, settings.may_install).map_err(Error::setup)?;
-    let client = load(&path, settings, Some(settings.host_device_count.unwrap_or(1)));
-    Ok((client.map_err(Error::setup)?, path))
-}
-
-fn load(
-    path: &Path,
-    settings: &Settings,
-    host_devices: Option<usize>,
-) -> gradlo_pjrt::Result<Client> {
-    // XLA aborts on a flag in the environment that it does not know, so the user's flags reach it
-    // as compile options, where that is an error. Newer versions read only the timeout from here.
-    let timeout = settings.flags.get(TIMEOUT.0).and_then(|seconds| seconds.parse::<i32>().ok());
-    let flags = format!("--{}={}", TIMEOUT.0, timeout.unwrap_or(TIMEOUT.1));
-    let log_level = std::env::var("TF_CPP_MIN_LOG_LEVEL").unwrap_or_else(|_| "3".into());
-    let variables = [("XLA_FLAGS", flags.as_str()), ("TF_CPP_MIN_LOG_LEVEL", &log_level)];
-    let options = host_devices.map(|count| (COUNT_OPTION, Value::Int(count as i64)));
-    Plugin::start(path, &variables, options.as_slice())
-}
-
-fn refuse_to_ignore_an_accelerator() -> Result<()> {
-    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
-    let Some((accelerator, package)) = accelerator::find(Path::new("/"), visible.as_deref()) else {
-        return Ok(());
-    };
-    Err(Error::setup(format!(
-        "this machine has {accelerator}, but gradlo has no plugin for it. Set GRADLO_PLUGIN to \
-         the path of one (the Python package {package} has it), or set GRADLO_HOST_DEVICE_COUNT=1 \
-         to run on the CPU"
-    )))
 }

@@ -2,6 +2,7 @@
 
 mod create;
 mod host;
+mod local;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod pages;
@@ -14,6 +15,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 pub use create::Values;
 pub(crate) use host::Host;
+pub use local::LocalShard;
 pub(crate) use ready::ready;
 
 use crate::graph::{Site, TraceId, Value};

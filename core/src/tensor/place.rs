@@ -39,7 +39,7 @@ impl Tensor {
             && !self.has_clones()
             && shards.is_unshared()
             && shards.sharding.serves(sharding)
-            && shards.sharding.mesh.size() == sharding.mesh.size()
+            && shards.buffers.len() == sharding.mesh.local_replicas().len()
     }
 
     /// Whether a run that then failed has taken the buffers.

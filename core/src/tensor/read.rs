@@ -15,7 +15,7 @@ impl Tensor {
                 self.dtype()
             )));
         }
-        self.wait_for_values()?;
+        self.wait_for_values().and(self.check_whole_here())?;
         let mut bits = bytemuck::try_zeroed_vec::<T::Bits>(self.size())
             .map_err(|()| host::no_room(self.ty()))?;
         self.copy_to(bytemuck::cast_slice_mut(&mut bits))?;
@@ -86,15 +86,15 @@ impl Tensor {
     }
 
     pub(crate) fn to_host(&self) -> Result<Host> {
-        self.wait_for_values()?;
+        self.wait_for_values().and(self.check_whole_here())?;
         match self.data() {
             Data::Host(host) => Ok(host.clone()),
             _ => Host::written(self.ty(), |bytes| self.copy_to(bytes)),
         }
     }
 
-    /// Call this after waiting for the values.
-    fn copy_to(&self, bytes: &mut [u8]) -> Result<()> {
+    /// Call this after waiting for the values, which must all be here.
+    pub(crate) fn copy_to(&self, bytes: &mut [u8]) -> Result<()> {
         match self.data() {
             Data::Host(host) => bytes.copy_from_slice(host.bytes()),
             Data::Device(shards) => shards.download(self.ty(), bytes)?,

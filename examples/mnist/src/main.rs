@@ -98,7 +98,7 @@ fn main() -> gradlo::Result<()> {
     }
     println!("test_accuracy: {:.2}", 100.0 * metrics.take()?["accuracy"]);
 
-    let ones = Tensor::full([mesh.size()], 1);
+    let ones = Tensor::full([runtime.local_devices().len()], 1);
     println!("{:?}", pmap(|one: Tensor| one.psum()).call(ones)?.to_vec::<i32>()?);
     Ok(())
 }

@@ -4,11 +4,14 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Context, Error, ensure};
+use gradlo::Device;
 use gradlo::datasets::{Tokens, map_npy};
 use gradlo::models::{CausalLm, LanguageModel, Llama, LlamaConfig, Pretrained, Repo};
 use gradlo::prelude::*;
 
 const HEAD_SIZE: usize = 32;
+/// The last has its devices closest together.
+const AXES: [&str; 3] = ["data", "fsdp", "model"];
 
 /// Trains a Llama-style decoder from scratch, or fine-tunes a pretrained language model.
 #[derive(clap::Parser)]
@@ -25,6 +28,10 @@ pub struct Args {
     /// Emulate this many devices on the CPU
     #[arg(long, value_name = "N")]
     pub host_devices: Option<usize>,
+    /// The devices along each axis, such as data=2,fsdp=2,model=2. `data` and `fsdp` split the
+    /// batch, `fsdp` also the state, and `model` the layers [default: all along data]
+    #[arg(long, value_name = "AXIS=N", value_delimiter = ',', value_parser = axis)]
+    mesh: Vec<(usize, usize)>,
     /// Save here, and resume from the latest checkpoint here
     #[arg(long, value_name = "DIR")]
     pub checkpoints: Option<PathBuf>,
@@ -66,7 +73,27 @@ pub struct Args {
     pub seed: u64,
 }
 
+fn axis(text: &str) -> anyhow::Result<(usize, usize)> {
+    let (name, size) = text.split_once('=').context("write an axis as NAME=N")?;
+    let axis = AXES.iter().position(|known| name.trim().eq_ignore_ascii_case(known));
+    Ok((axis.with_context(|| format!("the axes are {AXES:?}"))?, size.trim().parse()?))
+}
+
 impl Args {
+    pub fn mesh(&self, devices: &[Device]) -> anyhow::Result<Mesh> {
+        let mut axes = AXES.map(|name| (name, 1));
+        axes[0].1 = if self.mesh.is_empty() { devices.len() } else { 1 };
+        self.mesh.iter().for_each(|&(axis, size)| axes[axis].1 = size);
+        let mesh = Mesh::new(devices, &axes)?.batch_over(&["data", "fsdp"])?;
+        ensure!(
+            mesh.size() == devices.len(),
+            "--mesh ({mesh}) uses {} of the {} devices",
+            mesh.size(),
+            devices.len()
+        );
+        Ok(mesh)
+    }
+
     pub fn model(&self, rng: &mut Rng) -> anyhow::Result<CausalLm> {
         if let Some(name) = &self.model {
             return Ok(CausalLm::from_pretrained(name)?);

@@ -2,6 +2,7 @@
 
 mod args;
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -9,7 +10,7 @@ use args::Args;
 use clap::Parser;
 use gradlo::datasets::{Place, TokenBatch};
 use gradlo::models::{CausalLm, LanguageModel, Pretrained, Repo};
-use gradlo::nn::Attention;
+use gradlo::nn::{Attention, tensor_parallel};
 use gradlo::prelude::*;
 use gradlo::train::{Checkpoints, Events, Stop};
 
@@ -49,13 +50,26 @@ fn flops_per_token(model: &CausalLm, seq: usize) -> usize {
     3 * 2 * (weights + seq * heads.sum::<usize>() + width * model.vocabulary())
 }
 
+/// With the tokenizer of the model that it was tuned from.
+fn export(model: &CausalLm, source: Option<&Path>, folder: &Path) -> anyhow::Result<()> {
+    model.save_pretrained(folder)?;
+    if let Some(file) =
+        source.map(|name| Repo::open(name)?.find("tokenizer.json")).transpose()?.flatten()
+    {
+        std::fs::write(folder.join("tokenizer.json"), std::fs::read(file)?)?;
+    }
+    Ok(())
+}
+
 fn main() -> anyhow::Result<ExitCode> {
     let (args, stop) = (Args::parse(), Stop::on_signals()?);
+    let runtime = gradlo::init(Options::default().host_device_count(args.host_devices))?;
+    let (mesh, is_first) = (args.mesh(&runtime.devices())?, runtime.process_index() == 0);
     let checkpoints = args.checkpoints.as_ref().map(Checkpoints::open).transpose()?;
     let mut checkpoints = checkpoints.map(|all| all.keep_last(3));
-    let mesh = Mesh::all(&gradlo::init(Options::default().host_device_count(args.host_devices))?);
     let mut rng = Rng::new(args.seed);
-    let model = args.model(&mut rng)?;
+    let model = gradlo::without_deadline(|| args.model(&mut rng))?;
+    let layout = tensor_parallel(&model, &mesh, "model")?.fully_sharded("fsdp");
     let loader = Loader::new(args.tokens(&model)?, args.batch).shuffle(args.seed).on(&mesh);
     let tokens_per_device = (args.batch * args.seq) as f64 / mesh.size() as f64;
     let tflop = flops_per_token(&model, args.seq) as f64 * tokens_per_device / 1e12;
@@ -78,10 +92,15 @@ fn main() -> anyhow::Result<ExitCode> {
         eprintln!("resuming after {first} steps");
         state.optimizer.set("learning_rate", peak);
     }
-    let mut events =
-        args.tensorboard.as_ref().map(|folder| Events::create(folder, first)).transpose()?;
+    let mut events = args
+        .tensorboard
+        .as_ref()
+        .filter(|_| is_first)
+        .map(|folder| Events::create(folder, first))
+        .transpose()?;
 
-    let (train, mut start) = (replicate(&mesh, train_step), Instant::now());
+    let train = shard_map(&mesh, [layout, Spec::batch()], [Spec::whole()], train_step);
+    let mut start = Instant::now();
     for (step, batch) in (first..).zip(loader.resume(&place, args.steps)?) {
         let loss = train.call(&mut state, batch?)?.item::<f32>()?;
         let seconds = std::mem::replace(&mut start, Instant::now()).elapsed().as_secs_f64();
@@ -106,12 +125,10 @@ fn main() -> anyhow::Result<ExitCode> {
     }
     checkpoints.iter_mut().try_for_each(Checkpoints::wait)?;
 
-    if let Some(folder) = args.export.filter(|_| !stop.is_requested()) {
-        state.model.save_pretrained(&folder)?;
-        if let Some(tokenizer) =
-            args.model.map(|name| Repo::open(name)?.find("tokenizer.json")).transpose()?.flatten()
-        {
-            std::fs::write(folder.join("tokenizer.json"), std::fs::read(tokenizer)?)?;
+    if let Some(folder) = args.export.as_ref().filter(|_| !stop.is_requested()) {
+        let model = gradlo::gather(&state.model)?;
+        if is_first {
+            gradlo::without_deadline(|| export(&model, args.model.as_deref(), folder))?;
         }
     }
     Ok(stop.exit_code())

@@ -98,10 +98,14 @@ impl Attention {
         self
     }
 
+    pub(crate) fn kv_heads(&self) -> usize {
+        self.key.weight.shape().last().map_or(0, |width| width / self.head_size)
+    }
+
     /// An empty cache with room for `capacity` positions of each of `batch` sequences.
     #[track_caller]
     pub fn cache(&self, batch: usize, capacity: usize) -> KvCache {
-        let shape = [batch, self.key.weight.shape()[1] / self.head_size, capacity, self.head_size];
+        let shape = [batch, self.kv_heads(), capacity, self.head_size];
         KvCache::new(shape, self.key.weight.dtype())
     }
 

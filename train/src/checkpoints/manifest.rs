@@ -5,9 +5,12 @@ use gradlo_core::{Error, ErrorKind, Result, Weights};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::crew::Crew;
+use super::pieces::{self, Pieces};
 use crate::Storage;
 
-const FORMAT: u64 = 1;
+/// The format without pieces, and the one with them.
+const FORMATS: [u64; 2] = [1, 2];
 pub(super) const MANIFEST: &str = "manifest.json";
 pub(super) const DAMAGED: &str = "damaged.txt";
 /// A file is held in memory while it is written or read.
@@ -26,6 +29,8 @@ pub(super) struct Manifest {
     step: usize,
     pub score: Option<f64>,
     files: Vec<File>,
+    #[serde(default, skip_serializing_if = "Pieces::is_empty")]
+    pieces: Pieces,
     pub user: Box<RawValue>,
 }
 
@@ -72,27 +77,42 @@ pub(super) fn parse(full: &str) -> Option<(usize, &str)> {
     step.parse().ok().filter(|&step| is_ours && name(step, file) == full).map(|step| (step, file))
 }
 
-/// The checkpoint exists from the moment that its manifest does.
+/// Each process writes its share. The checkpoint exists from the moment that its manifest does.
 pub(super) fn write(
-    storage: &dyn Storage,
+    (storage, crew): (&dyn Storage, &Crew),
     step: usize,
     weights: Weights,
     score: Option<f64>,
     user: Box<RawValue>,
 ) -> Result<()> {
-    let (parts, mut files) = (weights.split(FILE_BYTES), Vec::new());
-    // Each part is then let go once it is written, and the step can use its memory again.
-    drop(weights);
-    for (at, part) in parts.into_iter().enumerate() {
-        let (own, bytes) = (format!("state-{at}.safetensors"), part.to_bytes()?);
-        drop(part);
-        storage.put(&name(step, &own), &bytes)?;
-        files.push(File { name: own, bytes: bytes.len(), crc32c: crc32c::crc32c(&bytes) });
-    }
-    let manifest = Manifest { format: FORMAT, step, score, files, user };
-    let checkpoint = serde_json::value::to_raw_value(&manifest).expect("it is plain data");
-    let envelope = Envelope { crc32c: crc32c::crc32c(checkpoint.get().as_bytes()), checkpoint };
-    storage.put(&name(step, MANIFEST), &serde_json::to_vec(&envelope).expect("it is plain data"))
+    let write_share = || {
+        let (weights, pieces) = pieces::share(crew, weights)?;
+        let (parts, mut files) = (weights.split(FILE_BYTES), Vec::new());
+        // Each part is then let go once it is written, and the step can use its memory again.
+        drop(weights);
+        for (at, part) in parts.into_iter().enumerate() {
+            let own = format!("state-{}.safetensors", at * crew.count() + crew.index());
+            let bytes = part.to_bytes()?;
+            drop(part);
+            storage.put(&name(step, &own), &bytes)?;
+            files.push(File { name: own, bytes: bytes.len(), crc32c: crc32c::crc32c(&bytes) });
+            crew.note_progress();
+        }
+        Ok((files, pieces))
+    };
+    let (files, pieces): (Vec<_>, Vec<_>) = crew.meet(write_share())?.into_iter().unzip();
+    crew.lead(|| {
+        let (files, pieces) = (
+            files.into_iter().flatten().collect(),
+            Pieces::from_iter(pieces.into_iter().flatten()),
+        );
+        let format = FORMATS[usize::from(!pieces.is_empty())];
+        let manifest = Manifest { format, step, score, files, pieces, user };
+        let checkpoint = serde_json::value::to_raw_value(&manifest).expect("it is plain data");
+        let envelope = Envelope { crc32c: crc32c::crc32c(checkpoint.get().as_bytes()), checkpoint };
+        storage
+            .put(&name(step, MANIFEST), &serde_json::to_vec(&envelope).expect("it is plain data"))
+    })
 }
 
 fn damaged(
@@ -122,10 +142,10 @@ impl Manifest {
             return Err(damaged(&"does not match its checksum"));
         }
         let Version { format } = serde_json::from_str(checkpoint.get()).map_err(invalid)?;
-        if format != FORMAT {
+        if !FORMATS.contains(&format) {
             let message = format!(
                 "the checkpoint of step {step} in {storage} has the format {format}, and this \
-                 gradlo reads {FORMAT}: upgrade it"
+                 gradlo reads {FORMATS:?}: upgrade it"
             );
             return Err(Error::new(ErrorKind::Io, message).into());
         }
@@ -142,7 +162,7 @@ impl Manifest {
     }
 
     /// Reads and checks all tensors.
-    pub fn weights(&self, storage: &dyn Storage) -> Result<Weights, Failure> {
+    pub fn weights(&self, storage: &dyn Storage, crew: &Crew) -> Result<Weights, Failure> {
         let mut weights = Weights::default();
         for file in &self.files {
             let damaged = |cause: &str| damaged(storage, self.step, &file.name, cause);
@@ -161,7 +181,15 @@ impl Manifest {
             for (name, tensor) in Weights::from_bytes(bytes)? {
                 weights.extend([(name, owned(&tensor)?)]);
             }
+            crew.note_progress();
         }
-        Ok(weights)
+        pieces::join(weights, &self.pieces).map_err(|name| {
+            damaged(
+                storage,
+                self.step,
+                MANIFEST,
+                format_args!("lists pieces that do not make up `{name}`"),
+            )
+        })
     }
 }

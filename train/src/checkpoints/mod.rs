@@ -1,17 +1,20 @@
 //! Saves the state of a run in the background, and restores it.
 
+mod crew;
 mod manifest;
+mod pieces;
 mod shelf;
 
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use crew::Crew;
 use gradlo_core::{Error, ErrorKind, Result, Tree, Weights};
 use manifest::{DAMAGED, Failure, MANIFEST, Manifest};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::value::{RawValue, to_raw_value};
+use serde_json::value::to_raw_value;
 pub use shelf::Best;
 use shelf::{Keep, Scores};
 
@@ -20,8 +23,10 @@ use crate::{Folder, Storage};
 /// The checkpoints of a run. Each holds all tensors of a tree, and any serde value of your own,
 /// such as the place in the data. A kill at any moment leaves the last complete one whole.
 ///
-/// Tensors are stored whole, so a run can go on with another number of devices. The plain numbers
-/// and settings of the tree are not stored: they come from the program.
+/// A run can go on with any other mesh or number of processes. The plain numbers and settings of
+/// the tree are not stored: they come from the program.
+///
+/// In a job, every process opens, saves, restores and removes, and each writes its share.
 ///
 /// ```
 /// # use gradlo::{prelude::*, train::Checkpoints};
@@ -39,6 +44,7 @@ use crate::{Folder, Storage};
 /// ```
 pub struct Checkpoints {
     storage: Arc<dyn Storage>,
+    crew: Crew,
     keep: Keep,
     /// It is `None` without the right to write.
     scores: Option<Scores>,
@@ -63,22 +69,29 @@ pub struct Restored<U> {
 
 impl Checkpoints {
     /// Opens a folder to save in, and keeps other runs from writing there. All checkpoints are
-    /// kept, until a `keep_` method says which.
+    /// kept, until a `keep_` method says which. Call it after `gradlo::init`.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         Self::with_storage(Folder::new(folder))
     }
 
     /// As [`open`](Self::open), in any storage.
     pub fn with_storage(mut storage: impl Storage) -> Result<Self> {
-        storage.lock()?;
+        let crew = Crew::gather(&mut storage)?;
         let mut checkpoints = Self::read_only(storage);
+        checkpoints.crew = crew;
         checkpoints.scores = Some(shelf::scores(&*checkpoints.storage)?);
         Ok(checkpoints)
     }
 
     /// Opens checkpoints only to read them, which is possible while a run writes more.
     pub fn read_only(storage: impl Storage) -> Self {
-        Self { storage: Arc::new(storage), keep: Keep::default(), scores: None, saving: None }
+        Self {
+            storage: Arc::new(storage),
+            crew: Crew::default(),
+            keep: Keep::default(),
+            scores: None,
+            saving: None,
+        }
     }
 
     /// Keeps the latest `count`, besides those that other rules keep.
@@ -123,18 +136,27 @@ impl Checkpoints {
         score: f64,
     ) -> Result<()> {
         // JSON has no NaN, for one. That must show now, and not when the run is to go on.
-        let survives =
-            |text: &RawValue| serde_json::from_str::<U>(text.get()).is_ok_and(|back| back == *user);
-        let user = to_raw_value(user).ok().filter(|text| survives(text)).ok_or_else(|| {
-            usage(
-                "the user's value does not come back from JSON as it is. Its floats must be \
-                 finite, and the keys of its maps strings or numbers"
-                    .into(),
-            )
-        })?;
-        let (weights, score) = (Weights::of(state)?, Some(score).filter(|score| score.is_finite()));
+        let is_users = |text: &str| serde_json::from_str::<U>(text).is_ok_and(|back| back == *user);
+        let text =
+            to_raw_value(user).ok().filter(|text| is_users(text.get())).ok_or_else(|| {
+                usage(
+                    "the user's value does not come back from JSON as it is. Its floats must be \
+                     finite, and the keys of its maps strings or numbers"
+                        .into(),
+                )
+            })?;
+        let weights = Weights::of(state)?;
         self.wait()?;
-        let (storage, keep) = (self.storage.clone(), self.keep);
+        let all = self
+            .crew
+            .in_order(&format!("the save of step {step}"), (score, text.get().to_string()))?;
+        if !all.iter().all(|theirs| is_users(&theirs.1)) {
+            return Err(usage(
+                "the user's value differs between the processes, and a checkpoint holds one".into(),
+            ));
+        }
+        let score = Some(all[0].0).filter(|score| score.is_finite());
+        let (storage, crew, keep) = (self.storage.clone(), self.crew.clone(), self.keep);
         let mut scores = self.own_scores()?.clone();
         if let Some(latest) = scores.keys().next_back().filter(|&&latest| latest >= step) {
             return Err(usage(format!(
@@ -144,14 +166,15 @@ impl Checkpoints {
         }
         let save = move || {
             // A damaged checkpoint of this step makes way.
-            let mut outcome = shelf::remove(&*storage, &[step])
-                .and_then(|()| manifest::write(&*storage, step, weights, score, user));
+            let mut outcome = crew
+                .lead(|| shelf::remove(&*storage, &[step]))
+                .and_then(|()| manifest::write((&*storage, &crew), step, weights, score, text));
             if outcome.is_ok() {
                 scores.insert(step, score);
             }
             let surplus = if outcome.is_ok() { keep.surplus(&scores) } else { vec![step] };
             surplus.iter().for_each(|step| _ = scores.remove(step));
-            outcome = outcome.and(shelf::remove(&*storage, &surplus));
+            outcome = outcome.and(crew.lead(|| shelf::remove(&*storage, &surplus)));
             (scores, outcome)
         };
         self.saving =
@@ -177,6 +200,27 @@ impl Checkpoints {
     /// A damaged checkpoint is named on stderr, and the one before it is taken. If all are damaged,
     /// that is an error.
     pub fn restore<U: DeserializeOwned>(
+        &mut self,
+        state: &mut impl Tree,
+    ) -> Result<Option<Restored<U>>> {
+        let latest = self.restore_latest(state);
+        let steps = self
+            .crew
+            .meet(latest.as_ref().map(|at| at.as_ref().map(|at| at.step)).map_err(Error::clone))?;
+        match steps.iter().position(|step| *step != steps[0]) {
+            Some(other) => Err(Error::new(
+                ErrorKind::Io,
+                format!(
+                    "the latest whole checkpoint in {} is {:?} for process 0, and {:?} for \
+                     process {other}",
+                    self.storage, steps[0], steps[other]
+                ),
+            )),
+            None => latest,
+        }
+    }
+
+    fn restore_latest<U: DeserializeOwned>(
         &mut self,
         state: &mut impl Tree,
     ) -> Result<Option<Restored<U>>> {
@@ -212,7 +256,9 @@ impl Checkpoints {
     pub fn remove(&mut self, step: usize) -> Result<()> {
         self.wait()?;
         self.own_scores()?.remove(&step);
-        shelf::remove(&*self.storage, &[step])
+        // No process is still reading it, once all have come here.
+        self.crew.in_order(&format!("the removal of step {step}"), ())?;
+        self.crew.lead(|| shelf::remove(&*self.storage, &[step]))
     }
 
     fn own_scores(&mut self) -> Result<&mut Scores> {
@@ -226,15 +272,16 @@ impl Checkpoints {
     fn read(&mut self, step: usize) -> Result<(Weights, Manifest), Failure> {
         let (storage, note) = (&*self.storage, manifest::name(step, DAMAGED));
         let read = Manifest::read(storage, step)
-            .and_then(|manifest| Ok((manifest.weights(storage)?, manifest)));
+            .and_then(|manifest| Ok((manifest.weights(storage, &self.crew)?, manifest)));
+        let is_leader = self.crew.index() == 0;
         match (&read, &mut self.scores) {
             (Err(Failure::Damaged(error)), Some(scores)) if scores.contains_key(&step) => {
                 scores.remove(&step);
-                storage.put(&note, error.to_string().as_bytes())?;
+                is_leader.then(|| storage.put(&note, error.to_string().as_bytes())).transpose()?;
             }
             (Ok((_, manifest)), Some(scores)) if !scores.contains_key(&step) => {
                 scores.insert(step, manifest.score);
-                storage.delete(&note)?;
+                is_leader.then(|| storage.delete(&note)).transpose()?;
             }
             _ => {}
         }

@@ -12,11 +12,11 @@ pub(super) fn find() -> Result<Installer, String> {
     let works = |installer: &Installer| {
         installer.command().arg("--help").output().is_ok_and(|output| output.status.success())
     };
-    candidates.into_iter().map(Installer).find(works).ok_or_else(|| {
-        "neither pip nor uv is on the PATH. Install one of them, or set GRADLO_PLUGIN to a \
-         plugin's path"
-            .into()
-    })
+    candidates
+        .into_iter()
+        .map(Installer)
+        .find(works)
+        .ok_or_else(|| "neither pip nor uv is on the PATH. Install one of them".into())
 }
 
 impl Installer {
@@ -30,19 +30,23 @@ impl Installer {
         command
     }
 
-    /// Unpacks the pinned wheels of `requirements` into `target`.
-    pub fn run(&self, requirements: &Path, target: &Path) -> Result<(), String> {
+    /// Installs the wheels of `requirements`. The last of `arguments` takes `target`.
+    pub fn run(
+        &self,
+        requirements: &Path,
+        arguments: &[&str],
+        target: &Path,
+    ) -> Result<(), String> {
         let mut command = self.command();
-        command.args([
-            "install",
-            "--quiet",
-            "--no-deps",
-            "--require-hashes",
-            "--only-binary=:all:",
+        command.args(["install", "--quiet", "--only-binary=:all:"]);
+        command.args(arguments).arg(target).arg("-r").arg(requirements);
+        // These settings are about installing into Python, whose own packages must stay as they
+        // are.
+        command.envs([
+            ("PIP_REQUIRE_VIRTUALENV", "0"),
+            ("PIP_USER", "0"),
+            ("PIP_IGNORE_INSTALLED", "1"),
         ]);
-        command.arg("--target").arg(target).arg("-r").arg(requirements);
-        // These settings of the user's are about installing into Python, which this is not.
-        command.env("PIP_REQUIRE_VIRTUALENV", "0").env("PIP_USER", "0");
         let output = command.output().map_err(|error| format!("{}: {error}", self.name()))?;
         if output.status.success() {
             return Ok(());

@@ -1,38 +1,18 @@
-//! Finds the XLA CPU plugin, and installs it into gradlo's cache if it is nowhere.
+//! Finds native libraries, and installs them into gradlo's cache.
 
 mod installer;
+mod packages;
 mod verify;
 
+use std::env::consts::{ARCH, OS};
 use std::fs::{DirBuilder, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use packages::Build;
+pub use packages::{CPU, CUDA, CUDA_PLUGIN, MPI, Package, TPU};
+
 use crate::{Error, Result};
-
-const PACKAGE: &str = "xla-cpu-pjrt";
-const VERSION: &str = "0.0.1";
-/// Where the package puts the library.
-const LIBRARY: &str = "xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so";
-
-/// The SHA-256 of one processor's wheel, and of the library in it.
-struct Build {
-    arch: &'static str,
-    wheel: &'static str,
-    library: &'static str,
-}
-
-const BUILDS: [Build; 2] = [
-    Build {
-        arch: "x86_64",
-        wheel: "55837b6b7b47daa717f2d9a5a03563ea0ceaa338d06a81a1e2d3f060d960decc",
-        library: "88c3f28c5900f48ad4a82cab9e79bba9537809743395e341485f8794268820dc",
-    },
-    Build {
-        arch: "aarch64",
-        wheel: "8f613be6e891858f40d64f9799319502fff42689661944fc18a6ffd8210b30c9",
-        library: "fcf411f3e8ff635c2b2cf87215aa7016f460e66d236c3db08309e7486583532d",
-    },
-];
 
 fn path_from(variable: &str) -> Option<PathBuf> {
     std::env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
@@ -53,88 +33,142 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
     builder.recursive(true).create(path)
 }
 
-/// The path of the CPU plugin, from `cache` or else from the active Python environment.
-///
-/// If it is in neither, or damaged in the cache, and `may_install` is set, the user's `pip` or
-/// `uv` installs it into the cache. Any number of processes may do this at once.
-pub fn cpu_plugin(cache: Option<&Path>, may_install: bool) -> Result<PathBuf> {
-    let (os, arch) = (std::env::consts::OS, std::env::consts::ARCH);
-    let Some(build) = BUILDS.iter().find(|build| os == "linux" && build.arch == arch) else {
-        return Err(Error::Install(format!(
-            "there is no build for {os} on {arch}. Use Linux on x86-64 or aarch64, or set \
-             GRADLO_PLUGIN to a plugin's path"
-        )));
-    };
-    let folder = cache.map(|cache| cache.join(format!("plugins/{PACKAGE}-{VERSION}-{arch}")));
-    let cached = folder.as_ref().map(|folder| folder.join(LIBRARY));
-    if let Some(library) = cached.clone().filter(|path| verify::is_intact(path, build.library)) {
-        return Ok(library);
-    }
-    if let Some(library) = in_python_environment() {
-        return Ok(library);
+impl Package {
+    /// The library, if it is whole in `cache`, or else in the active Python environment.
+    pub fn find(&self, cache: Option<&Path>) -> Option<PathBuf> {
+        let cached = cache.and_then(|cache| self.intact_in(&self.folder(cache)));
+        cached.or_else(|| self.in_python_environment())
     }
 
-    let damaged = cached.filter(|path| path.exists());
-    match (folder, damaged) {
-        (_, Some(path)) if !may_install => Err(Error::Load {
-            path,
-            reason: "the file is damaged. Unset GRADLO_AUTO_INSTALL to install it anew".into(),
-        }),
-        _ if !may_install => Err(Error::Install(format!(
-            "it is missing, and GRADLO_AUTO_INSTALL forbids installing it. Unset that, install \
-             {PACKAGE}=={VERSION} into the active Python environment, or set GRADLO_PLUGIN to a \
-             plugin's path"
-        ))),
-        (None, _) => Err(Error::Install("there is no home folder. Set GRADLO_CACHE_DIR".into())),
-        (Some(folder), _) => install(&folder, build).map(|()| folder.join(LIBRARY)),
+    /// As [`find`](Self::find). What is missing or damaged is installed, if that is allowed.
+    pub fn get(&self, cache: Option<&Path>, may_install: bool) -> Result<PathBuf> {
+        if let Some(library) = self.find(cache) {
+            return Ok(library);
+        }
+        if may_install {
+            return self.install(cache);
+        }
+        let Self { name, version, .. } = self;
+        Err(match cache.and_then(|cache| self.library_in(&self.folder(cache))) {
+            Some(path) => self.failed(format!(
+                "the file is damaged ({}). Unset GRADLO_AUTO_INSTALL to install it anew",
+                path.display()
+            )),
+            None => self.failed_without_own(format!(
+                "it is missing, and GRADLO_AUTO_INSTALL forbids installing it. Unset that, \
+                 install {name}=={version} into the active Python environment"
+            )),
+        })
+    }
+
+    /// Has the user's `pip` or `uv` install it into the cache, unless it is there, and returns the
+    /// library. Any number of processes may do this at once, and none sees half a package.
+    pub fn install(&self, cache: Option<&Path>) -> Result<PathBuf> {
+        let Self { title, name, version, size, .. } = self;
+        if OS != "linux" || (self.build().is_none() && !self.builds.is_empty()) {
+            return Err(self.failed_without_own(format!(
+                "there is no build for {OS} on {ARCH}. Use Linux on x86-64 or aarch64"
+            )));
+        }
+        let no_home = || self.failed("there is no home folder. Set GRADLO_CACHE_DIR".into());
+        let folder = self.folder(cache.ok_or_else(no_home)?);
+        let parent = folder.parent().expect("the folder lies in the cache");
+        let unwritable = |error: io::Error| {
+            self.failed(format!(
+                "cannot write to {}: {error}. Set GRADLO_CACHE_DIR to a folder that you can write \
+                 to",
+                parent.display()
+            ))
+        };
+        create_private_dir(parent).map_err(unwritable)?;
+        let lock = File::create(parent.join("lock")).map_err(unwritable)?;
+        lock.lock().map_err(unwritable)?;
+        let (pins, listed) = (self.requirements(), folder.join(REQUIREMENTS));
+        let has_companions = self.companions.is_empty()
+            || std::fs::read_to_string(&listed).is_ok_and(|installed| installed == pins);
+        let found = self.intact_in(&folder);
+        if let Some(library) = found.clone().filter(|_| has_companions) {
+            return Ok(library);
+        }
+
+        // The name is fixed, so that what a killed installation left is cleared here.
+        let staging = parent.join("staging");
+        let remove =
+            |path: &Path| if path.exists() { std::fs::remove_dir_all(path) } else { Ok(()) };
+        remove(&staging).and_then(|()| create_private_dir(&staging)).map_err(unwritable)?;
+        let (requirements, target) = (staging.join(REQUIREMENTS), staging.join("package"));
+        std::fs::write(&requirements, pins).map_err(unwritable)?;
+
+        let installer = installer::find().map_err(|cause| self.failed_without_own(cause))?;
+        eprintln!(
+            "gradlo: installing {title} ({name} {version}, {size}) with {} into {}{}",
+            installer.name(),
+            folder.display(),
+            if found.is_none() && folder.exists() { ", where it is damaged" } else { "" },
+        );
+        installer.run(&requirements, self.arguments(), &target).map_err(|why| self.failed(why))?;
+        let unexpected = || self.failed("the installed library is not the expected one".into());
+        self.intact_in(&target).ok_or_else(unexpected)?;
+        std::fs::rename(&requirements, target.join(REQUIREMENTS))
+            .and_then(|()| remove(&folder))
+            .and_then(|()| std::fs::rename(&target, &folder))
+            .and_then(|()| remove(&staging))
+            .map_err(unwritable)?;
+        self.intact_in(&folder).ok_or_else(unexpected)
+    }
+
+    fn build(&self) -> Option<&Build> {
+        self.builds.iter().find(|build| build.arch == ARCH)
+    }
+
+    fn folder(&self, cache: &Path) -> PathBuf {
+        cache.join(format!("plugins/{}-{}-{ARCH}", self.name, self.version.trim_end_matches(".*")))
+    }
+
+    fn requirements(&self) -> String {
+        let hash = self.build().map(|build| format!(" --hash=sha256:{}", build.wheel));
+        let own = format!("{}=={}{}", self.name, self.version, hash.unwrap_or_default());
+        [&[&own[..]], self.companions, &[""]].concat().join("\n")
+    }
+
+    fn arguments(&self) -> &'static [&'static str] {
+        match (self.builds, self.is_in_prefix) {
+            // The wheels ask for a recent Python, which nothing here runs.
+            ([], _) => &["--python-version=3.12", "--target"],
+            // With a target, pip would drop the package's `lib` folder.
+            (_, true) => &["--no-deps", "--require-hashes", "--prefix"],
+            (_, false) => &["--no-deps", "--require-hashes", "--target"],
+        }
+    }
+
+    /// Debian's pip puts `local` after a prefix.
+    fn library_in(&self, folder: &Path) -> Option<PathBuf> {
+        ["", "local"].iter().map(|at| folder.join(at).join(self.library)).find(|at| at.is_file())
+    }
+
+    fn intact_in(&self, folder: &Path) -> Option<PathBuf> {
+        let library = self.library_in(folder)?;
+        self.build()
+            .is_none_or(|build| verify::is_intact(&library, build.library))
+            .then_some(library)
+    }
+
+    fn in_python_environment(&self) -> Option<PathBuf> {
+        let prefix = path_from("VIRTUAL_ENV").or_else(|| path_from("CONDA_PREFIX"))?;
+        if self.is_in_prefix {
+            return self.library_in(&prefix);
+        }
+        let mut pythons = prefix.join("lib").read_dir().ok()?.flatten();
+        pythons.find_map(|python| self.library_in(&python.path().join("site-packages")))
+    }
+
+    fn failed(&self, cause: String) -> Error {
+        Error::Install(self.title, cause)
+    }
+
+    fn failed_without_own(&self, cause: String) -> Error {
+        self.failed(format!("{cause}, or set {} to the path of a library", self.variable))
     }
 }
 
-fn in_python_environment() -> Option<PathBuf> {
-    let prefix = path_from("VIRTUAL_ENV").or_else(|| path_from("CONDA_PREFIX"))?;
-    let pythons = prefix.join("lib").read_dir().ok()?.flatten();
-    pythons
-        .map(|python| python.path().join("site-packages").join(LIBRARY))
-        .find(|path| path.is_file())
-}
-
-/// Installs beside `folder` and then renames, so that nobody sees half a plugin.
-fn install(folder: &Path, build: &Build) -> Result<()> {
-    let parent = folder.parent().expect("the folder lies in the cache");
-    let unwritable = |error: io::Error| {
-        Error::Install(format!(
-            "cannot write to {}: {error}. Set GRADLO_CACHE_DIR to a folder that you can write to",
-            parent.display()
-        ))
-    };
-    create_private_dir(parent).map_err(unwritable)?;
-    let lock = File::create(parent.join("lock")).map_err(unwritable)?;
-    lock.lock().map_err(unwritable)?;
-    let library = folder.join(LIBRARY);
-    if verify::is_intact(&library, build.library) {
-        // Another process installed it while this one waited.
-        return Ok(());
-    }
-
-    // The name is fixed, so that what a killed installation left is cleared here.
-    let staging = parent.join("staging");
-    let remove = |path: &Path| if path.exists() { std::fs::remove_dir_all(path) } else { Ok(()) };
-    remove(&staging).and_then(|()| create_private_dir(&staging)).map_err(unwritable)?;
-    let (requirements, target) = (staging.join("requirements.txt"), staging.join("package"));
-    let pin = format!("{PACKAGE}=={VERSION} --hash=sha256:{}\n", build.wheel);
-    std::fs::write(&requirements, pin).map_err(unwritable)?;
-
-    let installer = installer::find().map_err(Error::Install)?;
-    eprintln!(
-        "gradlo: installing the XLA CPU plugin ({PACKAGE} {VERSION}, 63 MB) with {} into {}{}",
-        installer.name(),
-        folder.display(),
-        if library.exists() { ", where it is damaged" } else { "" },
-    );
-    installer.run(&requirements, &target).map_err(Error::Install)?;
-    if !verify::is_intact(&target.join(LIBRARY), build.library) {
-        return Err(Error::Install("the installed library is not the expected one".into()));
-    }
-    let moved = remove(folder).and_then(|()| std::fs::rename(&target, folder));
-    moved.and_then(|()| remove(&staging)).map_err(unwritable)
-}
+const REQUIREMENTS: &str = "requirements.txt";

@@ -52,6 +52,9 @@ fn sizes_fields_slots_and_constants_match_the_header() {
         ("Buffer_MemoryLayout_Type_Tiled", 0),
         ("NamedValue_kString", NAMED_STRING),
         ("NamedValue_kInt64", NAMED_INT64),
+        ("NamedValue_kInt64List", NAMED_INT64_LIST),
+        ("Error_Code_NOT_FOUND", ERROR_NOT_FOUND),
+        ("Error_Code_UNAVAILABLE", ERROR_UNAVAILABLE),
         ("NamedValue_kFloat", NAMED_FLOAT),
         ("NamedValue_kBool", NAMED_BOOL),
     ] {
@@ -63,7 +66,7 @@ fn sizes_fields_slots_and_constants_match_the_header() {
         require(format!("PJRT_Buffer_Type_{name}"), element as usize);
     }
 
-    let plugin = install::cpu_plugin(install::cache_dir().as_deref(), true).unwrap();
+    let plugin = install::CPU.get(install::cache_dir().as_deref(), true).unwrap();
     let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();
     std::fs::write(&file, source).unwrap();
     let mut cc = Command::new("cc");

@@ -11,6 +11,7 @@ pub const VERSION: (c_int, c_int) = (0, 1);
 pub const EXTENSION_METADATA: c_int = 1;
 pub const STAGE_EXECUTE: c_int = 3;
 pub const ATTRIBUTE_SCALAR: c_int = 3;
+pub const BF16: c_int = 16;
 pub const ERROR_INTERNAL: c_int = 13;
 
 #[repr(C)]

@@ -16,12 +16,19 @@ pub const EXTENSION_FFI: c_int = 5;
 pub const IMMUTABLE_ZERO_COPY: c_int = 2;
 pub const NAMED_STRING: c_int = 0;
 pub const NAMED_INT64: c_int = 1;
+pub const NAMED_INT64_LIST: c_int = 2;
 pub const NAMED_FLOAT: c_int = 3;
 pub const NAMED_BOOL: c_int = 4;
+pub const ERROR_NOT_FOUND: c_int = 5;
+pub const ERROR_UNAVAILABLE: c_int = 14;
 
 /// A pointer to an object that the plugin owns.
 pub type Handle = *mut c_void;
 pub type Function = unsafe extern "C" fn(*mut c_void) -> Handle;
+
+/// How a callback makes an error of the plugin's, from a code and a message.
+pub type CallbackError = unsafe extern "C" fn(c_int, *const u8, usize) -> Handle;
+pub type ValueDeleter = Option<unsafe extern "C" fn(*mut u8)>;
 
 /// The arguments of one function of the API.
 pub trait Call {
@@ -89,6 +96,7 @@ pub struct PJRT_Api {
 pub union PJRT_NamedValue_Value {
     pub string_value: *const u8,
     pub int64_value: i64,
+    pub int64_array_value: *const i64,
     pub float_value: f32,
     pub bool_value: bool,
 }
@@ -113,6 +121,20 @@ declare! {
         incarnation_ids: Handle
     }
 
+    PJRT_KeyValueGetCallback_Args {
+        key: *const u8, key_size: usize, timeout_in_ms: c_int,
+        callback_error: *const CallbackError, user_arg: Handle, value: *mut u8, value_size: usize,
+        value_deleter_callback: ValueDeleter
+    }
+    PJRT_KeyValueTryGetCallback_Args {} + {
+        key: *const u8, key_size: usize, callback_error: *const CallbackError, user_arg: Handle,
+        value: *mut u8, value_size: usize, value_deleter_callback: ValueDeleter
+    }
+    PJRT_KeyValuePutCallback_Args {
+        key: *const u8, key_size: usize, value: *const u8, value_size: usize,
+        callback_error: *const CallbackError, user_arg: Handle
+    }
+
     PJRT_Error_Destroy_Args = 0 { error: Handle }
     PJRT_Error_Message_Args = 1 { error: Handle, message: *const u8, message_size: usize }
     PJRT_Plugin_Initialize_Args = 3 {}
@@ -132,7 +154,6 @@ declare! {
     PJRT_Client_PlatformName_Args = 12 {
         client: Handle, platform_name: *const u8, platform_name_size: usize
     }
-    PJRT_Client_ProcessIndex_Args = 13 { client: Handle, process_index: c_int }
     PJRT_Client_PlatformVersion_Args = 14 {
         client: Handle, platform_version: *const u8, platform_version_size: usize
     }
@@ -149,8 +170,8 @@ declare! {
     }
 
     PJRT_DeviceDescription_Id_Args = 23 { device_description: Handle, id: c_int }
-    PJRT_DeviceDescription_ProcessIndex_Args = 24 {
-        device_description: Handle, process_index: c_int
+    PJRT_DeviceDescription_Attributes_Args = 25 {
+        device_description: Handle, num_attributes: usize, attributes: *const PJRT_NamedValue
     }
     PJRT_DeviceDescription_Kind_Args = 26 {
         device_description: Handle, device_kind: *const u8, device_kind_size: usize

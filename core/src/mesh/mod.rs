@@ -1,11 +1,13 @@
 //! Devices arranged along named axes.
 
+mod batch;
+
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::{BitAnd, BitOr, Sub};
 use std::sync::Arc;
 
-use crate::runtime::Sharding;
-use crate::{Device, Error, Result, Runtime, Tree};
+use crate::{Device, Error, Result, Runtime};
 
 /// A grid of devices with named axes. Collectives act along those axes.
 ///
@@ -20,11 +22,21 @@ use crate::{Device, Error, Result, Runtime, Tree};
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Mesh(Arc<Grid>);
 
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct Grid {
     /// In row-major order, which is also the order of the replicas.
     devices: Vec<Device>,
     axes: Vec<(String, usize)>,
+    batch: AxisSet,
+    local: Vec<usize>,
+    processes: Vec<usize>,
+}
+
+/// It is the same in all processes.
+impl Hash for Grid {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.devices, &self.axes, self.batch).hash(state);
+    }
 }
 
 impl Mesh {
@@ -34,7 +46,8 @@ impl Mesh {
     /// All devices of all processes, along one axis named `data`.
     pub fn all(runtime: &Runtime) -> Self {
         let devices = runtime.devices();
-        Self(Arc::new(Grid { axes: vec![(Self::DATA.into(), devices.len())], devices }))
+        let axes = vec![(Self::DATA.into(), devices.len())];
+        Self::of(devices, axes)
     }
 
     /// Lays the first of `devices` out along `axes`, the last axis fastest. Devices that the axes
@@ -55,12 +68,20 @@ impl Mesh {
             return refuse(format!("has the device {device} twice"));
         }
         let axes = axes.iter().map(|&(name, size)| (name.into(), size)).collect();
-        Ok(Self(Arc::new(Grid { devices: devices.to_vec(), axes })))
+        Ok(Self::of(devices.to_vec(), axes))
+    }
+
+    fn of(devices: Vec<Device>, axes: Vec<(String, usize)>) -> Self {
+        let local = (0..devices.len()).filter(|&replica| devices[replica].is_local()).collect();
+        let processes: std::collections::BTreeSet<_> =
+            devices.iter().map(Device::process_index).collect();
+        let (batch, processes) = (AxisSet((1 << axes.len()) - 1), processes.into_iter().collect());
+        Self(Arc::new(Grid { devices, axes, batch, local, processes }))
     }
 
     /// One device and no axes: where `jit` and eager operations run.
     pub(crate) fn single(device: Device) -> Self {
-        Self(Arc::new(Grid { devices: vec![device], axes: Vec::new() }))
+        Self::of(vec![device], Vec::new())
     }
 
     /// The devices, with the last axis fastest.
@@ -73,22 +94,42 @@ impl Mesh {
         self.0.devices.len()
     }
 
+    /// The names of the axes, in their order.
+    pub fn axis_names(&self) -> Vec<&str> {
+        self.names(self.all_axes())
+    }
+
     /// The number of devices along the axis of that name, if there is one.
     pub fn axis_size(&self, name: &str) -> Option<usize> {
         self.axis(name).ok().map(|axis| self.count(axis))
     }
 
-    /// Starts to split a batch along its first axis over the devices, as `replicate` would. Doing
-    /// it ahead takes the transfer out of the step. Scalars, `Param`s and `Rng`s are copied to
-    /// every device.
-    pub fn shard<T: Tree>(&self, batch: &T) -> Result<T> {
-        let placed = crate::tree::Walk::named(batch).leaves.into_iter().map(|leaf| {
-            let split = leaf.tensor.ndim() > 0 && !leaf.is_key && leaf.param.is_none();
-            let sharding = if split { Sharding::rows(self) } else { Sharding::whole(self) };
-            sharding.check(leaf.tensor, &leaf.path)?;
-            leaf.tensor.placed(&sharding)
-        });
-        Ok(crate::tree::refilled(batch, placed.collect::<Result<Vec<_>>>()?))
+    /// The positions of this process's devices.
+    pub(crate) fn local_replicas(&self) -> &[usize] {
+        &self.0.local
+    }
+
+    /// The processes that have a device, in rising order.
+    pub(crate) fn processes(&self) -> &[usize] {
+        &self.0.processes
+    }
+
+    pub(crate) fn spans_processes(&self) -> bool {
+        self.0.processes.len() > 1
+    }
+
+    /// This process's devices, as a mesh of their own.
+    pub(crate) fn local_part(&self) -> Self {
+        let devices: Vec<_> = self.0.local.iter().map(|&replica| self.0.devices[replica]).collect();
+        match devices.len() {
+            0 => self.clone(),
+            len if len == self.size() => self.clone(),
+            len => Self::of(devices, vec![(Self::DATA.into(), len)]),
+        }
+    }
+
+    pub(crate) fn batch_axes(&self) -> AxisSet {
+        self.0.batch
     }
 
     pub(crate) fn is_on_cpu(&self) -> bool {

@@ -1,0 +1,8 @@
+//! The store on process 0: keys, meetings and heartbeats, over one connection from each process.
+
+mod connect;
+mod server;
+mod watch;
+pub(crate) mod wire;
+
+pub(crate) use connect::connect;
