@@ -25,6 +25,7 @@ def parser() -> argparse.ArgumentParser:
     options.add_argument("--width", type=int)
     options.add_argument("--seq", type=int, default=256)
     options.add_argument("--devices", type=int, default=1)
+    options.add_argument("--processes", type=int, default=1)
     options.add_argument("--seconds", type=float, default=3.0, help="0: stop after the first step")
     return options
 
@@ -37,7 +38,7 @@ def parse(options: argparse.ArgumentParser) -> argparse.Namespace:
     return args
 
 
-def report(peer: str, step: Callable[[], object], seconds: float) -> None:
+def report(peer: str, step: Callable[[], object], seconds: float, processes: int = 1) -> None:
     """Time `step`, which must return only when its results are ready."""
 
     def timed_ms() -> float:
@@ -47,8 +48,13 @@ def report(peer: str, step: Callable[[], object], seconds: float) -> None:
 
     first = timed_ms()
     samples: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while seconds and (len(samples) < 5 or time.perf_counter() < deadline):
+    start = time.perf_counter()
+
+    def spent() -> float:
+        # The processes of a job must all take as many steps.
+        return len(samples) / 100 if processes > 1 else time.perf_counter() - start
+
+    while seconds and (len(samples) < 5 or spent() < seconds):
         samples.append(timed_ms())
     row = {
         "peer": peer,

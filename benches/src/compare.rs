@@ -141,7 +141,7 @@ impl Comparison {
             ];
             contenders
                 .iter()
-                .try_for_each(|contender| run(contender()?, arguments, 0.0).map(drop))?;
+                .try_for_each(|contender| run(contender, 1, arguments, 0.0).map(drop))?;
             let rounds = self.rounds(&contenders, arguments, 0.0)?;
             print(
                 &format!("Start of `{arguments}`, {label} cache"),
@@ -162,7 +162,7 @@ impl Comparison {
         let mut runs: Vec<_> = contenders.iter().map(|_| Vec::new()).collect();
         for _ in 0..self.rounds.get() {
             for (contender, runs) in contenders.iter().zip(&mut runs) {
-                runs.push(run(contender()?, arguments, seconds)?);
+                runs.push(run(contender, self.sizes.processes.get(), arguments, seconds)?);
             }
         }
         Ok(runs)
@@ -180,8 +180,13 @@ fn with(mut command: Command, arguments: &[&str]) -> Command {
 
 fn arguments(workload: Workload, sizes: &Sizes) -> String {
     let devices = NonZeroUsize::new(sizes.devices).filter(|count| count.get() > 1);
-    let options =
-        [("batch", sizes.batch), ("width", sizes.width), ("seq", sizes.seq), ("devices", devices)];
+    let options = [
+        ("batch", sizes.batch),
+        ("width", sizes.width),
+        ("seq", sizes.seq),
+        ("devices", devices),
+        ("processes", Some(sizes.processes).filter(|count| count.get() > 1)),
+    ];
     let options =
         options.into_iter().filter_map(|(name, value)| Some(format!(" --{name} {}", value?)));
     workload
@@ -198,21 +203,40 @@ fn arguments(workload: Workload, sizes: &Sizes) -> String {
 /// A report, and the milliseconds from the start of its process until it came.
 type Run = (Report, f64);
 
-fn run(mut command: Command, arguments: &str, seconds: f64) -> anyhow::Result<Run> {
-    command
-        .args(arguments.split(' '))
-        .args(["--seconds", &seconds.to_string()])
-        .stdout(Stdio::piped());
-    let (start, mut line) = (Instant::now(), String::new());
-    let mut child = command.spawn().with_context(|| format!("cannot run {command:?}"))?;
-    BufReader::new(child.stdout.as_mut().expect("it is piped")).read_line(&mut line)?;
+/// Of several processes, the first one's report counts.
+fn run(
+    contender: &Contender,
+    processes: usize,
+    arguments: &str,
+    seconds: f64,
+) -> anyhow::Result<Run> {
+    let coordinator = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string();
+    let mut commands = (0..processes).map(|_| contender()).collect::<anyhow::Result<Vec<_>>>()?;
+    let (start, mut line, mut children) = (Instant::now(), String::new(), Vec::new());
+    for (index, command) in commands.iter_mut().enumerate() {
+        command
+            .args(arguments.split(' '))
+            .args(["--seconds", &seconds.to_string()])
+            .stdout(Stdio::piped());
+        command
+            .env("GRADLO_PROCESS_INDEX", index.to_string())
+            .env("GRADLO_PROCESS_COUNT", processes.to_string());
+        let child = command.env("GRADLO_COORDINATOR", &coordinator).spawn();
+        children.push(child.with_context(|| format!("cannot run {command:?}"))?);
+    }
+    // Gloo prints lines of its own.
+    let mut stdout = BufReader::new(children[0].stdout.take().expect("it is piped"));
+    while !line.starts_with('{') && {
+        line.clear();
+        stdout.read_line(&mut line)? > 0
+    } {}
     let elapsed_ms = start.elapsed().as_secs_f64() * 1e3;
-    let status = child.wait()?;
-    ensure!(status.success(), "{command:?} ended with {status}");
-    Ok((
-        serde_json::from_str(&line).with_context(|| format!("{command:?} printed {line:?}"))?,
-        elapsed_ms,
-    ))
+    for (mut child, command) in children.into_iter().zip(&commands) {
+        let status = child.wait()?;
+        ensure!(status.success(), "{command:?} ended with {status}");
+    }
+    let report = serde_json::from_str(&line);
+    Ok((report.with_context(|| format!("{:?} printed {line:?}", commands[0]))?, elapsed_ms))
 }
 
 /// A row for each contender. A ratio is the median, and then the range, of those of the rounds.

@@ -35,7 +35,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Time { workload, sizes } => {
-            let report = report::Report::measure(workload.prepare(&sizes)?, sizes.seconds)?;
+            let report = report::Report::measure(workload.prepare(&sizes)?, &sizes)?;
             println!("{}", serde_json::to_string(&report)?);
             Ok(())
         }

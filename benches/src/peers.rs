@@ -15,7 +15,12 @@ pub enum Peer {
 
 impl Peer {
     fn file(self, before: &str, after: &str) -> PathBuf {
-        Path::new(FOLDER)
+        // A packed copy has the scripts beside it.
+        let beside = std::env::current_exe().map(|own| own.with_file_name("peers"));
+        beside
+            .ok()
+            .filter(|folder| folder.is_dir())
+            .unwrap_or(FOLDER.into())
             .join(format!("{before}{}{after}", if self == Self::Jax { "jax" } else { "torch" }))
     }
 

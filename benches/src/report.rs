@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::Context;
 
-use crate::workloads::Step;
+use crate::workloads::{Sizes, Step};
 
 #[derive(serde::Serialize, serde::Deserialize)]
 pub struct Report {
@@ -16,14 +16,21 @@ pub struct Report {
 
 impl Report {
     /// After the first step, takes at least five more and goes on for `seconds`, unless that is 0.
-    pub fn measure(mut step: Step, seconds: f64) -> anyhow::Result<Self> {
+    pub fn measure(
+        mut step: Step,
+        &Sizes { seconds, processes, .. }: &Sizes,
+    ) -> anyhow::Result<Self> {
         let mut timed_ms = || {
             let start = Instant::now();
             step().map(|()| start.elapsed().as_secs_f64() * 1e3)
         };
         let first_ms = timed_ms()?;
         let (start, mut samples) = (Instant::now(), Vec::new());
-        while seconds > 0.0 && (samples.len() < 5 || start.elapsed().as_secs_f64() < seconds) {
+        // The processes of a job must all take as many steps.
+        let spent = |steps: usize| {
+            if processes.get() > 1 { steps as f64 / 100.0 } else { start.elapsed().as_secs_f64() }
+        };
+        while seconds > 0.0 && (samples.len() < 5 || spent(samples.len()) < seconds) {
             samples.push(timed_ms()?);
         }
         let peer = concat!("gradlo ", env!("CARGO_PKG_VERSION")).into();

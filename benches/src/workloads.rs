@@ -51,7 +51,10 @@ pub struct Sizes {
     /// Devices, which on the CPU are virtual
     #[arg(long, default_value_t = 1)]
     pub devices: usize,
-    /// cpu, or that of the plugin in GRADLO_PLUGIN, such as cuda
+    /// For psum: processes, each with --devices. They take 100 steps for each of --seconds
+    #[arg(long, default_value = "1")]
+    pub processes: NonZeroUsize,
+    /// cpu, or that of the machine's accelerator, such as cuda
     #[arg(long, default_value = "cpu")]
     pub platform: String,
     /// How long to repeat the step; 0 stops after the first
@@ -67,8 +70,11 @@ impl Workload {
         let host_devices = (sizes.platform == "cpu").then_some(sizes.devices);
         let runtime = gradlo::init(Options::default().host_device_count(host_devices))?;
         let found = runtime.platform();
-        anyhow::ensure!(found == sizes.platform, "the plugin is for {found}: set GRADLO_PLUGIN");
-        let mesh = Mesh::new(&runtime.devices(), &[(Mesh::DATA, sizes.devices)])?;
+        anyhow::ensure!(found == sizes.platform, "the devices are {found}: set GRADLO_PLATFORM");
+        let processes = runtime.process_count();
+        anyhow::ensure!(processes == sizes.processes.get(), "the job has {processes} processes");
+        anyhow::ensure!(processes == 1 || self == Self::Psum, "only psum takes --processes");
+        let mesh = Mesh::new(&runtime.local_devices(), &[(Mesh::DATA, sizes.devices)])?;
         let batch = |default| sizes.batch.map_or(default, usize::from);
         let width = |default| sizes.width.map_or(default, usize::from);
         let rng = &mut Rng::new(0);

@@ -1,4 +1,4 @@
-//! Every operation, on one device of whichever plugin `GRADLO_PLUGIN` names.
+//! Every operation, on one device of the platform that `GRADLO_PLATFORM` names.
 
 mod check;
 mod coverage;

@@ -23,15 +23,23 @@ pub fn child(body: fn() -> gradlo::Result<()>) -> impl Fn() -> Command {
         command.args(["--exact", &test, "--nocapture", "--include-ignored"]).env(ROLE, "1");
         let settings =
             ["GRADLO_HOST_DEVICE_COUNT", "GRADLO_PLUGIN", "GRADLO_AUTO_INSTALL", "XLA_FLAGS"];
-        for name in
-            settings.into_iter().chain(["TF_CPP_MIN_LOG_LEVEL", "VIRTUAL_ENV", "CONDA_PREFIX"])
-        {
+        for name in settings.into_iter().chain([
+            "TF_CPP_MIN_LOG_LEVEL",
+            "GRADLO_PLATFORM",
+            "VIRTUAL_ENV",
+            "CONDA_PREFIX",
+        ]) {
             command.env_remove(name);
         }
         // On one thread, the harness does not report a slow test in the middle of its output.
         command.env("CUDA_VISIBLE_DEVICES", "").arg("--test-threads=1");
         command
     }
+}
+
+/// What a child has printed after the test harness.
+pub fn own_output(stdout: &str) -> Option<String> {
+    Some(stdout.split_once(ROLE)?.1.trim().into())
 }
 
 pub fn installed_plugin() -> PathBuf {
@@ -80,7 +88,7 @@ impl Outcome for Command {
         let [stdout, stderr] =
             [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         let code = output.status.code().unwrap_or_else(|| panic!("{}: {stderr}", output.status));
-        (code, stdout.split_once(ROLE).expect("the child has not run").1.trim().into(), stderr)
+        (code, own_output(&stdout).expect("the child has not run"), stderr)
     }
 
     fn with_cache(&mut self, folder: &Path) -> &mut Self {

@@ -1,7 +1,20 @@
-//! What shows only in a whole process: the environment, the caches, stderr, memory and the exit.
+//! What shows only in whole processes: the environment, the caches, memory, the exit, and jobs.
 
+mod accelerators;
 mod caches;
 mod child;
+#[allow(dead_code)]
+#[path = "../api/common.rs"]
+mod common;
+mod failures;
+mod hosts;
+#[path = "../support/hosts.rs"]
+mod hosts_on_one_machine;
+mod job;
+#[allow(dead_code)]
+#[path = "../api/panics.rs"]
+mod panics;
 mod plugin;
 mod running;
 mod settings;
+mod sharding;

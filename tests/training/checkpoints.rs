@@ -75,7 +75,7 @@ fn train(folder: &Path, devices: usize, end: usize) -> State {
 }
 
 #[test]
-fn a_run_goes_on_with_the_same_bits_or_on_other_devices() {
+fn across_devices_a_run_goes_on_with_the_same_bits_or_on_other_devices() {
     let [unbroken, same, other] = [&[(8, 12)][..], &[(8, 3), (8, 12)], &[(1, 3), (8, 7), (2, 12)]]
         .map(|legs| {
             let folder = tempfile::tempdir().unwrap();

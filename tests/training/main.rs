@@ -1,4 +1,6 @@
-//! Layers, optimizers, weights, checkpoints and models, on 8 virtual devices.
+//! Layers, optimizers, weights, checkpoints and models, on 8 virtual devices or on the platform
+//! that `GRADLO_PLATFORM` names. The name of a test that needs several devices starts with
+//! `across_devices`.
 
 mod checkpoints;
 #[allow(dead_code)]
@@ -18,7 +20,7 @@ mod weights;
 gradlo::test_devices!(8);
 
 fn reference(name: &str) -> std::path::PathBuf {
-    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/references").join(name)
+    std::path::Path::new("tests/references").join(name)
 }
 
 /// Written by `references/layers.py`.

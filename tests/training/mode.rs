@@ -59,7 +59,7 @@ fn gan_step(
 }
 
 #[test]
-fn a_gan_with_batch_norm_in_both_networks_follows_pytorch() {
+fn across_devices_a_gan_with_batch_norm_in_both_networks_follows_pytorch() {
     let stored = pytorch("gan");
     let [before, after] = ["before", "after"].map(|when| {
         let new = |sizes| Net::new(&mut Rng::new(0), sizes);
@@ -91,7 +91,7 @@ fn a_gan_with_batch_norm_in_both_networks_follows_pytorch() {
 }
 
 #[test]
-fn batch_norm_trains_to_the_same_weights_on_one_device_and_on_eight() {
+fn across_devices_batch_norm_trains_to_the_same_weights_on_one_device_and_on_eight() {
     type Model = (Conv, BatchNorm, Net);
     let step = |model: &mut Model, optimizer: &mut Optimizer<Model>, batch: Batch| {
         let grads = Mode::train(model, &mut Rng::new(0), |model, mode| {
@@ -129,7 +129,7 @@ fn batch_norm_trains_to_the_same_weights_on_one_device_and_on_eight() {
 }
 
 #[test]
-fn dropout_differs_between_devices_and_steps_and_keeps_the_mean() {
+fn across_devices_dropout_differs_between_devices_and_steps_and_keeps_the_mean() {
     let step = replicate(&mesh(8), |rng: &mut Rng, x: Tensor| {
         Mode::train(&mut Dropout::new(0.25), rng, |dropout, mode| dropout.forward(&x, mode))
     });
@@ -191,7 +191,7 @@ fn each_batch_norm_keeps_its_own_statistics() {
 }
 
 #[test]
-fn norms_of_split_channels_give_the_result_of_one_device() {
+fn across_devices_norms_of_split_channels_give_the_result_of_one_device() {
     type Norms = (BatchNorm, gradlo::nn::LayerNorm);
     let forward = |norms: &mut Norms, x: Tensor| {
         Mode::train(norms, &mut Rng::new(0), |(batch, layer), mode| {

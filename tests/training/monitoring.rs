@@ -6,7 +6,7 @@ use gradlo::train::{Events, Mean, Metrics, Progress};
 use crate::common::{assert_error, mesh};
 
 #[test]
-fn means_count_each_real_example_once() {
+fn across_devices_means_count_each_real_example_once() {
     let step =
         replicate(&mesh(8), |x: Tensor| (Mean::masked(&x, &x.is_finite()), Mean::of(&x.is_nan())));
     let mut metrics = Metrics::default();

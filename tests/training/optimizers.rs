@@ -140,7 +140,7 @@ fn each_schedule_is_that_of_optax() {
 }
 
 #[test]
-fn the_loss_scale_follows_pytorch_when_one_device_overflows() {
+fn across_devices_the_loss_scale_follows_pytorch_when_one_device_overflows() {
     let (stored, mut scale) = (pytorch("loss scale"), LossScale::new(1024.0, 3));
     let mut x = Param::new(stored.get("start").unwrap().clone());
     let mut optimizer = Optimizer::new(&x, sgd(0.1).skip_non_finite());
@@ -161,7 +161,7 @@ fn the_loss_scale_follows_pytorch_when_one_device_overflows() {
 }
 
 #[test]
-fn norms_and_factors_are_those_of_whole_parameters() {
+fn across_devices_norms_and_factors_are_those_of_whole_parameters() {
     // Adafactor's means stay whole.
     let spec = Spec::by_path(|path| match path.contains("factored") && path.ends_with("large") {
         true => Spec::whole(),

@@ -18,7 +18,7 @@ fn names(folder: &Path) -> Vec<String> {
 }
 
 #[test]
-fn every_dtype_and_placement_comes_back() {
+fn across_devices_every_dtype_and_placement_comes_back() {
     use DType::*;
     let dtypes = [Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, Bf16, F32, F64];
     let odd = [Tensor::zeros([0, 3]), 2.5.into(), mesh(8).shard(&Tensor::arange(16)).unwrap()];

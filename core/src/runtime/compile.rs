@@ -54,8 +54,8 @@ impl Runtime {
             .chain_update(module.program())
             .finalize();
         EXECUTABLES.get_or_make(&key, || {
-            let _span = tracing::info_span!("compile", bytes = module.text.len()).entered();
             let _at_work = (crate::system::AtWork::begin(), self.0.job.map(|job| job.busy()));
+            let _span = tracing::info_span!("compile", bytes = module.text.len()).entered();
             let stored = disk.and_then(|disk| disk.load(&key));
             if let Some(executable) = stored.and_then(|bytes| client.deserialize(&bytes).ok()) {
                 return Ok(Arc::new(executable));

@@ -8,6 +8,8 @@ use crate::activity::Activity;
 pub struct Watch {
     activity: Activity,
     progress: u64,
+    /// The ticks since its latest heartbeat.
+    unheard: u32,
     /// How long it has been waiting for others, without progress.
     waited: Duration,
     /// How long it has spent in its own code, without progress, while another was waiting.
@@ -27,6 +29,7 @@ impl Watch {
         Self {
             activity: Activity::Busy,
             progress: 0,
+            unheard: 0,
             waited: Duration::ZERO,
             idled: Duration::ZERO,
         }
@@ -36,7 +39,7 @@ impl Watch {
         if progress != self.progress {
             *self = Self { progress, ..Self::new() };
         }
-        self.activity = activity;
+        (self.activity, self.unheard) = (activity, 0);
     }
 }
 
@@ -47,6 +50,13 @@ pub fn judge(
     time: Duration,
     deadline: Duration,
 ) -> Option<Verdict> {
+    for watch in all.iter_mut() {
+        // What a silent process was doing says nothing. Its silence has a deadline of its own.
+        watch.unheard = watch.unheard.saturating_add(1);
+        if watch.unheard > 3 {
+            watch.activity = Activity::Busy;
+        }
+    }
     let waits = |watch: &Watch| matches!(watch.activity, Activity::Blocked | Activity::Running);
     let still_blocked = |at: &Watch| at.activity == Activity::Blocked && !at.waited.is_zero();
     *deadlocked = if all.iter().all(still_blocked) { *deadlocked + time } else { Duration::ZERO };

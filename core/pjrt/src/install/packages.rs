@@ -86,7 +86,7 @@ pub const CUDA_PLUGIN: Package = Package {
 
 /// The same with NVIDIA's libraries, in the versions that the plugin's makers ask for.
 pub const CUDA: Package = Package {
-    size: "2 GB with NVIDIA's libraries",
+    size: "4 GB with NVIDIA's libraries",
     companions: &[
         "nvidia-cublas>=13.0.0.19,<14",
         "nvidia-cuda-cupti>=13.0.48,<14",
