@@ -67,22 +67,27 @@ fn every_collective_on_any_mesh_agrees_with_xlas_own() {
 fn many_collectives_of_one_size_with_steps_in_flight_never_cross() {
     let rank = child(|| {
         let mesh = Mesh::new(&gradlo::devices()?, &[("rows", 3), ("cols", 2)])?;
-        // Each sum follows work whose length differs between the devices, and from step to step.
+        // The sums are independent and follow unequal work, so XLA would take them in any order.
         let sums = |axis: &'static str| {
             replicate(&mesh, move |rng: &mut Rng, step: Tensor| {
                 let index = axis_index("rows") * 2 + axis_index("cols");
                 let sum = |at: i32| {
-                    let mut work = (rng.integers([], 0..12), rng.uniform([48, 48]));
-                    while_loop(
-                        &mut work,
-                        |work| work.0.greater(0),
-                        |work| *work = (&work.0 - 1, work.1.matmul(&work.1).tanh()),
-                    );
-                    let one = work.1.min().greater_equal(0).cast(DType::I32);
+                    let mut work =
+                        (rng.integers([], 0..4), rng.uniform([96 + 16 * (at as usize % 4); 2]));
+                    let square = |x: &Tensor| x.matmul(x).tanh();
+                    if at == 0 {
+                        while_loop(
+                            &mut work,
+                            |work| work.0.greater(0),
+                            |work| *work = (&work.0 - 1, square(&work.1)),
+                        );
+                    }
+                    let work = (0..at % 3).fold(work.1, |x, _| square(&x));
+                    let one = work.min().greater_equal(0).cast(DType::I32);
                     ((&step * 100 + at) * 10 * one + &index)
                         .broadcast_to([64])
                         .psum_over(axis)
-                        .pmax()
+                        .psum()
                 };
                 Vec::from_iter((0..12).map(sum))
             })
@@ -96,13 +101,16 @@ fn many_collectives_of_one_size_with_steps_in_flight_never_cross() {
         }
         for (step, sums) in started.iter().enumerate() {
             for (at, sum) in sums.iter().enumerate() {
-                let expected = (step * 100 + at) * 10 * [3, 2][step % 2] + 9;
+                let expected = (step * 100 + at) * 60 + 15;
                 assert_eq!(sum.to_vec::<i32>()?, [expected as i32; 64], "step {step}, sum {at}");
             }
         }
         Ok(())
     });
-    succeed(job(&rank, 3, 2));
+    // It is around XLA's own products, which are asynchronous, that replicas go different ways.
+    let mut ranks = job(&rank, 3, 2);
+    ranks.iter_mut().for_each(|rank| _ = rank.env("GRADLO_KERNELS", "0"));
+    succeed(ranks);
 }
 
 #[test]

@@ -233,8 +233,8 @@ impl Communicator {
         library.check(start(&raw mut request))?;
         loop {
             // SAFETY: the request is pending, and the call writes only to it and to the flag.
-            library
-                .check(unsafe { (library.test)(&raw mut request, &raw mut is_done, null_mut()) })?;
+            let code = unsafe { (library.test)(&raw mut request, &raw mut is_done, null_mut()) };
+            library.check(code)?;
             match began.elapsed() {
                 _ if is_done != 0 => return Ok(()),
                 waited if is_long || waited < EAGER => std::thread::yield_now(),

@@ -78,13 +78,13 @@ pub fn end_descendants() {
         (stat.rsplit_once(')')?.1.split_whitespace().nth(1)? == own).then_some(pid)
     };
     while process::wait(WaitOptions::NOHANG).is_ok() {
-        let children: Vec<_> =
+        let mut children: Vec<_> =
             std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect();
         // One that has become another user's cannot be ended.
-        let killed =
-            children.into_iter().filter(|&pid| process::kill_process(pid, Signal::KILL).is_ok());
-        if killed.map(|pid| process::waitpid(Some(pid), WaitOptions::empty())).count() == 0 {
+        children.retain(|&pid| process::kill_process(pid, Signal::KILL).is_ok());
+        if children.is_empty() {
             return;
         }
+        children.into_iter().for_each(|pid| _ = process::waitpid(Some(pid), WaitOptions::empty()));
     }
 }
