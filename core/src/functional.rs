@@ -5,6 +5,7 @@ use crate::graph::{self, Fusion, fused};
 use crate::mesh::AxisSet;
 use crate::ops::{self, Fixed};
 pub use crate::ops::{cross_entropy, dense, dense_transposed};
+use crate::tensor::Data;
 use crate::{Param, Tensor, Tree};
 
 /// Evaluates a block as one program outside `jit`, with all that it assigns. Unlike a closure, a
@@ -112,14 +113,13 @@ pub fn joined_job() -> Option<&'static gradlo_job::Job> {
     crate::Runtime::started()?.job()
 }
 
-/// The checksum of a tensor that each process has made for itself, and that may so differ between
-/// them. One on a mesh of several processes has none.
+/// A number that is the same in all processes whose tensors are the same. There is none in a
+/// process that holds no part of the tensor.
 pub fn own_checksum(x: &Tensor) -> crate::Result<Option<u64>> {
     match x.data() {
-        crate::tensor::Data::Device(shards)
-            if shards.sharding.mesh.spans_processes() || !x.is_whole_here() =>
-        {
-            Ok(None)
+        Data::Device(shards) if shards.buffers.is_empty() => Ok(None),
+        Data::Device(shards) if shards.sharding.mesh.spans_processes() => {
+            Ok(Some(shards.origin.name))
         }
         _ => Ok(Some(xxhash_rust::xxh3::xxh3_64(x.to_host()?.bytes()))),
     }
@@ -161,6 +161,11 @@ impl Shard {
         shard
     }
 
+    /// Whether it is split at all.
+    pub fn is_split(&self) -> bool {
+        !self.cuts.is_empty()
+    }
+
     /// The shape of the whole parameter.
     pub fn whole_shape(&self) -> &[usize] {
         &self.whole
@@ -187,8 +192,6 @@ impl Shard {
 
     /// This device's shard of a whole tensor.
     pub fn own_part(&self, whole: &Tensor) -> Tensor {
-        self.cuts.iter().fold(whole.clone(), |x, &(axis, len, over)| {
-            x.dynamic_slice(axis as isize, &(ops::device_index(over) * len), len)
-        })
+        self.cuts.iter().fold(whole.clone(), |x, &(axis, _, over)| x.own_part((axis, over)))
     }
 }

@@ -57,7 +57,7 @@ pub fn broadcast<T: Tree>(tree: &T, from: usize) -> Result<T> {
 /// ```
 pub fn without_deadline<T>(work: impl FnOnce() -> T) -> T {
     let job = crate::functional::joined_job();
-    let (_busy, result) = (job.map(Job::busy), work());
+    let (_busy, result) = (job.map(Job::lifted), work());
     job.inspect(|job| job.note_progress());
     result
 }
@@ -150,7 +150,7 @@ fn merge(bytes: &mut [u8]) -> Result<()> {
         Ok(())
     })?;
     let whole = rows.global(&part);
-    let shards = Shards::upload_local(&own.memory, &whole, &rows)?;
+    let shards = Shards::upload_local(&own.memory, &whole, &rows, 0)?;
     let sum = program.run(&[&Tensor::from_parts(whole, Data::Device(shards))])?;
     bytes.copy_from_slice(&sum[0].to_host()?.bytes()[..bytes.len()]);
     Ok(())

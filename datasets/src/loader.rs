@@ -77,7 +77,7 @@ impl<B: Tree> Loader<B> {
     }
 
     /// Sends each batch through `function`, on the loader's thread, with [`Draws`] for each
-    /// example.
+    /// example. In a job it gets only this process's rows, so mix examples inside the step instead.
     pub fn map<C: Tree>(
         self,
         function: impl Fn(B, &mut [Draws]) -> Result<C> + Send + Sync + 'static,
@@ -175,15 +175,17 @@ impl<B: Tree> Loader<B> {
             // A process without a device in the mesh needs all rows, to learn the batch's shapes.
             let rows = mesh.as_ref().map(|mesh| mesh.local_rows(all.len())).transpose()?;
             let rows = rows.filter(|rows| !rows.is_empty());
-            let place = if rows.is_some() { Mesh::shard_local } else { Mesh::shard };
+            let has_rows = rows.is_some();
             let rows = rows.unwrap_or_else(|| (0..all.len()).collect());
             let (own, key) = (
                 rows.iter().map(|&row| all[row]).collect(),
                 [order.seed.unwrap_or(0), epoch as u64],
             );
-            let batch = read(&Share { all, real, rows, own, key })?;
+            let share = Share { all, real, rows, own, key };
+            let batch = read(&share)?;
             match &mesh {
-                Some(mesh) => place(mesh, &batch),
+                Some(mesh) if has_rows => mesh.shard_local_of(&batch, &share.all),
+                Some(mesh) => mesh.shard(&batch),
                 None => Ok(batch),
             }
         })

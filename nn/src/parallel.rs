@@ -13,6 +13,9 @@ use crate::{Attention, FeedForward, Linear};
 /// It serves for any tree that holds the model. A tensor whose path ends with a weight's path, and
 /// that has its shape, is split like it: its gradient, or its moments in an optimizer.
 ///
+/// The function sees the shards, and the layers and optimizers know of them. A sum of your own over
+/// a split weight needs `psum_over`; a loss that lacks it is refused.
+///
 /// ```
 /// # use gradlo::{nn::{Activation, FeedForward, tensor_parallel}, prelude::*};
 /// # gradlo::init(Options::default().host_device_count(8))?;
@@ -28,6 +31,12 @@ pub fn tensor_parallel(model: &impl Tree, mesh: &Mesh, over: &str) -> Result<Spe
     let devices = mesh
         .axis_size(over)
         .ok_or_else(|| mistake(format!("the mesh ({mesh}) has no axis {over:?}")))?;
+    if devices > 1 && mesh.splits_batch(over) {
+        return Err(mistake(format!(
+            "the devices along {over:?} need the same rows, and the mesh splits the batch along \
+             it. Name the other axes in Mesh::batch_over"
+        )));
+    }
     let (mut cuts, mut layers) = (HashMap::new(), Vec::new());
     for (path, layer) in model.named_parts::<Attention>() {
         let first = vec![("query", &layer.query), ("key", &layer.key), ("value", &layer.value)];
@@ -61,18 +70,18 @@ pub fn tensor_parallel(model: &impl Tree, mesh: &Mesh, over: &str) -> Result<Spe
         cut(last, -2, &["weight", "lora.down"]);
     }
     let over = over.to_string();
-    Ok(Spec::by_path_and_shape(move |path, shape| {
-        let mut ends = std::iter::successors(Some(path), |path| Some(path.split_once('.')?.1));
-        // A result has the shape of its shard.
-        let fits = |(whole, axis): &&(Vec<usize>, isize)| {
-            let cut = whole.len().wrapping_add_signed(*axis);
-            let is_like = |at: usize| {
-                shape[at] == whole[at]
-                    || (at == cut && shape[at] * devices == whole[at] && shape[at] > 1)
-            };
-            shape.len() == whole.len() && (0..shape.len()).all(is_like)
+    Ok(Spec::by_leaf(move |leaf| {
+        let mut ends = std::iter::successors(Some(leaf.path), |path| Some(path.split_once('.')?.1));
+        let Some((whole, axis)) = ends.find_map(|end| cuts.get(end)).filter(|_| devices > 1) else {
+            return Spec::whole();
         };
-        let found = ends.find_map(|end| cuts.get(end)).filter(fits);
-        found.filter(|_| devices > 1).map_or(Spec::whole(), |&(_, axis)| Spec::split(axis, &over))
+        let (split, mut shard) = (Spec::split(*axis, &over), whole.clone());
+        shard[whole.len().wrapping_add_signed(*axis)] /= devices;
+        match leaf.is_result {
+            false if leaf.shape == whole => split,
+            true if leaf.shape == whole => split.whole_inside(),
+            true if leaf.shape == shard && leaf.is_per_replica => split,
+            _ => Spec::whole(),
+        }
     }))
 }

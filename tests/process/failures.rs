@@ -235,16 +235,41 @@ fn another_program_shape_or_state_is_an_error_before_the_step() {
         let other =
             replicate(&mesh, |layer: &Linear, x: Tensor| layer.forward(&x).sum().psum() + 1);
         other.call(&layer(0), &x)?.wait()?;
-        println!("ready");
-        [same, other][own].call(&layer(0), &x)?.wait()
+        assert_error(
+            [&same, &other][own].call(&layer(0), &x),
+            &["process 1 has come to replicate"],
+        );
+        let [old, new] = [1, 2].map(|factor| same.call(&layer(0), &x * factor));
+        let (either, add) = ([old?, new?][own].clone(), replicate(&mesh, |x: &Tensor| x + 1));
+        assert_error(add.call(&either), &["other values on process 1"]);
+        let rows = gradlo::datasets::Rows::new(Tensor::ones([64, 3]))?;
+        let batch = Loader::new(rows, 8).shuffle(own as u64).on(&mesh).epoch(0).next().unwrap();
+        assert_error(same.call(&layer(0), batch?), &["f32[8, 3]", "same seeds"]);
+        Ok(())
     });
     let (mut ranks, at) = (job(&rank, 2, 1), coordinator());
     for (own, rank) in ranks.iter_mut().rev().enumerate() {
         rank.env("OWN", own.to_string()).env("AT", &at).env("GRADLO_SECRET", own.to_string());
     }
-    let ended = run(ranks);
-    assert_failed(&ended, &["the same calls"]);
-    assert!(ended.iter().all(|rank| rank.stdout == "ready"), "{ended:?}");
+    succeed(ranks);
+}
+
+#[test]
+fn processes_that_stop_together_wait_for_each_others_last_work() {
+    let rank = child(|| {
+        let (own, stop) = (gradlo::process_index()?, gradlo::train::Stop::on_signals()?);
+        if own == 1 {
+            rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::TERM)
+                .unwrap();
+        }
+        while !stop.is_requested() {}
+        std::thread::sleep(Duration::from_secs(if own == 0 { 2 } else { 0 }));
+        println!("exported");
+        std::process::exit(143)
+    });
+    for ended in run(job(&rank, 2, 1)) {
+        assert_eq!((ended.code, &ended.stdout[..], &ended.stderr[..]), (Some(143), "exported", ""));
+    }
 }
 
 #[test]

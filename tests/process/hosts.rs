@@ -236,6 +236,19 @@ fn all_hosts_write_a_checkpoint_that_any_number_of_them_restores() {
         assert_error(checkpoints.save(3, &state, &own), &["user's value differs"]);
         checkpoints.save(3, &Tensor::from(own as i32), &())?;
         assert_error(checkpoints.wait(), &["other values on process 1"]);
+        checkpoints.save(3, &mesh.shard(&Tensor::full([4], own as i32))?, &())?;
+        assert_error(checkpoints.wait(), &["other values on process 1"]);
+        let alone = if own == 0 {
+            checkpoints.restore::<String>(&mut state).map(drop)
+        } else {
+            gradlo::barrier()
+        };
+        assert_error(alone, &["process 0 is at a restore"]);
+        assert_error(
+            replicate(&mesh, |all: &[Tensor; 4]| all[0].sum()).call(&state),
+            &["`0`", "fully_shard"],
+        );
+        assert!(mesh.shard(&Tensor::zeros([0, 4]))?.is_whole_here());
         assert_eq!(checkpoints.restore::<String>(&mut state)?.unwrap().step, 2);
         assert_trees_close(&state, &stored_state(), 0.0, "restored");
         assert_error(

@@ -1,12 +1,12 @@
 //! Data, fully sharded and tensor-parallel training, against one device.
 
 use gradlo::models::{LanguageModel, Llama, LlamaConfig};
-use gradlo::nn::{self, tensor_parallel};
+use gradlo::nn::{self, FeedForward, tensor_parallel};
 use gradlo::optim::{self, Rule};
 use gradlo::prelude::*;
 
 use crate::child::child;
-use crate::common::{Mlp, assert_error, assert_trees_close, batch};
+use crate::common::{Mlp, assert_error, assert_panics, assert_trees_close, batch};
 use crate::job::{job, succeed};
 
 #[derive(Tree)]
@@ -157,10 +157,51 @@ fn fully_shard_takes_any_step_and_a_device_holds_an_eighth() {
         assert_eq!(born.weight.local_shards()?[0].values()?.shape(), [8, 64]);
         assert_trees_close(&born, &new(), 1e-6, "born in parts");
 
-        assert_error(
-            tensor_parallel(&llama(), &mesh, "data").map(drop),
-            &["4 heads", "`blocks.0.attention`", "8 devices"],
-        );
+        let values = Rng::new(0).normal([64, 32]).cast(DType::Bf16);
+        let sum = fully_shard(&mesh, |x: &Tensor| x.sum()).call(&values)?;
+        assert_trees_close(&sum, &values.sum(), 4e-3, "a sum of bf16");
+        Ok(())
+    });
+    succeed(job(&rank, 1, 8));
+}
+
+#[test]
+fn what_tensor_parallelism_would_get_wrong_is_right_or_refused() {
+    let rank = child(|| {
+        let refused = |mesh: &Mesh, axis, parts: &[&str]| {
+            assert_error(tensor_parallel(&llama(), mesh, axis), parts)
+        };
+        refused(&grid([1, 1, 8])?, "model", &["4 heads", "`blocks.0.attention`", "8 devices"]);
+        refused(&grid([2, 1, 1])?, "data", &["Mesh::batch_over"]);
+        let (mesh, x) = (grid([1, 2, 2])?, Rng::new(1).normal([2, 3, 64]));
+        let new = || FeedForward::new(&mut Rng::new(0).shared(), 64, 128, nn::Activation::Gelu);
+        let layout = tensor_parallel(&new(), &mesh, "model")?.fully_sharded("fsdp");
+        let born = shard_map(&mesh, [], [layout.clone()], new).call()?;
+        assert_trees_close(&born, &new(), 1e-6, "born in parts");
+        let call = |function: fn(&FeedForward, Tensor) -> Tensor| {
+            shard_map(&mesh, [layout.clone(), Spec::batch()], [Spec::whole()], function)
+                .call(&born, &x)
+        };
+        let copy = call(|mlp, x| mlp.independent().forward(&x).square().mean().pmean())?;
+        assert_trees_close(&copy, &new().forward(&x).square().mean(), 1e-5, "a copy");
+        let penalty = call(|mlp, _| mlp.up.weight.square().sum().psum_over("model"))?;
+        assert_trees_close(&penalty, &new().up.weight.square().sum(), 1e-5, "a penalty");
+        assert_panics("splits the model and not the batch", || {
+            call(|mlp, _| mlp.up.weight.sum().pmean())
+        });
+        assert_panics("the loss differs", || {
+            call(|mlp, _| grad(mlp, |mlp| mlp.up.weight.sum()).up.weight.sum().psum())
+        });
+
+        let [teacher, student] =
+            [4, 2].map(|keys| nn::Attention::grouped(&mut Rng::new(0), 64, 4, keys, 16));
+        let specs = [tensor_parallel(&teacher, &mesh, "model")?, Spec::batch()];
+        let attend =
+            shard_map(&mesh, specs, [Spec::batch()], |layer: &nn::Attention, x: Tensor| {
+                layer.forward(&x, &nn::Mask::causal(), None, &mut Mode::eval())
+            });
+        assert_panics("not split alike", || attend.call(&student, &x));
+
         let heads = grid([1, 1, 2])?;
         let drop_out = shard_map(
             &heads,

@@ -58,6 +58,9 @@ impl Stop {
         };
         let signal = all.into_iter().max().unwrap_or(own);
         self.agreed.store(signal, Ordering::Relaxed);
+        if let Some(job) = gradlo_core::functional::joined_job().filter(|_| signal != 0) {
+            job.agree_on_status(128 + signal as i32);
+        }
         signal != 0
     }
 

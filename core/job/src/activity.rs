@@ -21,6 +21,7 @@ pub(crate) struct Gauges {
     pub busy: AtomicI64,
     pub blocked: AtomicI64,
     pub running: AtomicI64,
+    pub lifted: AtomicI64,
     /// Rises whenever something that involves other processes begins or ends.
     pub progress: AtomicU64,
 }
@@ -30,6 +31,7 @@ impl Gauges {
         let gauges = [
             (&self.busy, Activity::Busy),
             (&self.blocked, Activity::Blocked),
+            (&self.lifted, Activity::Busy),
             (&self.running, Activity::Running),
         ];
         gauges.iter().find(|(gauge, _)| gauge.load(Relaxed) > 0).map_or(Activity::Own, |at| at.1)

@@ -1,17 +1,17 @@
 //! A process's membership of a job.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{Read, Write};
 use std::net::{IpAddr, TcpStream};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Condvar, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::activity::{Gauges, Guard};
-use crate::ledger::{self, Ledger};
 use crate::store::wire::{
     self, MAX_REQUEST, MAX_STORED, Patient, Place, Reply, Request, Roster, TICK,
 };
@@ -44,7 +44,10 @@ pub struct Job {
     inbox: Mutex<Inbox>,
     arrival: Condvar,
     requests: AtomicU64,
-    ledger: Mutex<Ledger>,
+    /// How often each set of processes has met.
+    meetings: Mutex<HashMap<Vec<usize>, u64>>,
+    /// The status with which all have agreed to end.
+    agreed_status: AtomicI32,
     gauges: Gauges,
     is_leaving: AtomicBool,
 }
@@ -71,7 +74,8 @@ impl Job {
             inbox: Mutex::default(),
             arrival: Condvar::new(),
             requests: AtomicU64::new(0),
-            ledger: Mutex::default(),
+            meetings: Mutex::default(),
+            agreed_status: AtomicI32::new(0),
             gauges: Gauges::default(),
             is_leaving: AtomicBool::new(false),
         }));
@@ -121,6 +125,11 @@ impl Job {
         Guard::new(&self.gauges.busy, 1)
     }
 
+    /// The process is at such work too, unless it waits for others.
+    pub fn lifted(&'static self) -> Guard {
+        Guard::new(&self.gauges.lifted, 1)
+    }
+
     /// An accelerator has work that involves other processes.
     pub fn running(&'static self) -> Guard {
         Guard::new(&self.gauges.running, 1)
@@ -141,11 +150,9 @@ impl Job {
         self.gauges.progress.fetch_add(1, Relaxed);
     }
 
-    /// Notes a call that all `members` must make at this point, without waiting. If their
-    /// `fingerprint`s differ, the job fails within a heartbeat or at its next meeting.
-    pub fn enter(&self, members: &[usize], fingerprint: u64, label: Arc<str>) {
-        lock(&self.ledger).enter(members, fingerprint, label);
-        self.note_progress();
+    /// How often these processes have met.
+    pub fn meetings(&self, members: &[usize]) -> u64 {
+        lock(&self.meetings).get(members).copied().unwrap_or(0)
     }
 
     /// Waits until all `members`, in rising order, have come to this call, and returns the value of
@@ -156,15 +163,22 @@ impl Job {
         label: &str,
         value: &T,
     ) -> Result<Vec<T>> {
-        let (position, chain) = lock(&self.ledger).enter(members, 0, label.into());
+        let number = *lock(&self.meetings)
+            .entry(members.into())
+            .and_modify(|count| *count += 1)
+            .or_insert(1);
+        // This hasher has fixed keys.
+        let position = (BuildHasherDefault::<DefaultHasher>::new().hash_one(members), number);
         let place = if label == END { Place::End(position) } else { Place::InOrder(position) };
-        let own = (chain, label.to_string(), encode(value));
-        let all = self.exchange(place, members.len(), &own)?;
-        match all.iter().position(|theirs| (theirs.0, &theirs.1) != (all[0].0, &all[0].1)) {
-            Some(at) => {
-                Err(ledger::out_of_step([(members[0], &all[0].1), (members[at], &all[at].1)]))
-            }
-            None => all.iter().map(|theirs| decode(&theirs.2)).collect(),
+        let all =
+            self.exchange(place, members.len(), label, &(label.to_string(), encode(value)))?;
+        match all.iter().position(|theirs| theirs.0 != all[0].0) {
+            Some(at) => Err(format!(
+                "process {} has come to {}, where process {} is at {}. All processes must make \
+                 the same calls, in the same order",
+                members[at], all[at].0, members[0], all[0].0
+            )),
+            None => all.iter().map(|theirs| decode(&theirs.1)).collect(),
         }
     }
 
@@ -175,20 +189,27 @@ impl Job {
         name: &str,
         value: &T,
     ) -> Result<Vec<T>> {
-        self.exchange(Place::Named(name.into()), self.count(), value)
+        self.exchange(Place::Named(name.into()), self.count(), "", value)
     }
 
     fn exchange<T: Serialize + DeserializeOwned>(
         &'static self,
         place: Place,
         size: usize,
+        label: &str,
         value: &T,
     ) -> Result<Vec<T>> {
         self.note_progress();
         let _blocked = self.blocked();
-        let all = self.ask(|id| Request::Meet { id, place, size, value: encode(value) })?;
+        let all = self.ask(|id| Request::Meet {
+            id,
+            place,
+            size,
+            label: label.into(),
+            value: encode(value),
+        })?;
         self.note_progress();
-        all.iter().map(|bytes| decode(bytes)).collect()
+        all.iter().cycle().take(size).map(|bytes| decode(bytes)).collect()
     }
 
     /// Ends the job for all, and waits until they have been told. `what` goes on from this
@@ -199,10 +220,15 @@ impl Job {
         drop(self.arrival.wait_timeout_while(lock(&self.inbox), GRACE, is_unheard));
     }
 
+    /// Notes that all processes are going to end with this status, which then is no failure.
+    pub fn agree_on_status(&self, status: i32) {
+        self.agreed_status.store(status, Relaxed);
+    }
+
     /// To be called as the process exits. Success waits until all have come to their end, so no
     /// process succeeds in a job that has failed. Returns the status to exit with.
     pub fn leave(&'static self, status: i32) -> i32 {
-        if status != 0 {
+        if status != 0 && status != self.agreed_status.load(Relaxed) {
             self.is_leaving.store(true, Relaxed);
             self.fail(&format!("has exited with status {status}"));
             return status;
@@ -215,7 +241,7 @@ impl Job {
                 (self.terms.end)(cause.strip_prefix(FAILED).unwrap_or(&cause));
                 ENDED_BY_PEER.into()
             },
-            |_| 0,
+            |_| status,
         )
     }
 
@@ -279,8 +305,7 @@ impl Job {
     fn beat(&self) {
         while lock(&self.inbox).failure.is_none() {
             let (progress, activity) = (self.gauges.progress.load(Relaxed), self.gauges.activity());
-            let recent = lock(&self.ledger).recent();
-            let _ = self.send(&Request::Beat { activity, progress, recent });
+            let _ = self.send(&Request::Beat { activity, progress });
             std::thread::sleep(TICK);
         }
     }

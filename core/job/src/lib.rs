@@ -7,7 +7,6 @@
 mod activity;
 mod detect;
 mod job;
-mod ledger;
 pub mod mpi;
 mod nodes;
 mod secret;

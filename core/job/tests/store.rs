@@ -41,7 +41,7 @@ fn a_job_goes_on_whatever_strangers_and_latecomers_send() {
     let _ = stranger.read_to_end(&mut heard);
     assert!(heard.iter().skip(40).all(|&byte| byte == 0), "it learned something");
     assert!(join(1, &at, "8.0").err().unwrap().contains("another secret"));
-    assert!(join(1, &at, "7.0").err().unwrap().contains("two of process 1"));
+    assert!(join(1, &at, "7.0").err().unwrap().contains("GRADLO_PROCESS_COUNT=1"));
 
     assert_eq!(second.get(b"key\0", Duration::from_millis(10)), Ok(None));
     let waiting = std::thread::spawn(|| {

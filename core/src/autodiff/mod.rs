@@ -76,6 +76,8 @@ fn gradient(
 ) -> Result<Vec<Tensor>, String> {
     ensure!(loss.ndim() == 0, "the loss is {}, not a scalar: take its mean or sum", loss.ty());
     loss.ty().check_float()?;
+    graph::scope()
+        .map_or(Ok(()), |scope| scope.check_mean(|| "the loss".into(), loss.ty().varying))?;
     let linear = Linear::new(tape, sources, &[loss], loss.ty().varying)?;
     let gradient = linear.transpose(&[Some(loss.ones_like())]);
     let Some(scope) = graph::scope() else { return Ok(gradient) };

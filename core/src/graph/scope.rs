@@ -8,13 +8,15 @@ use crate::mesh::AxisSet;
 use crate::tree::{Leaf, ParamId};
 use crate::{Mesh, Tensor};
 
+type Cuts = Vec<(usize, usize, AxisSet)>;
+
 pub(crate) struct Scope {
     pub mesh: Mesh,
     /// The axes that split the batch, along which random draws differ.
     pub batch_axes: AxisSet,
     /// For each parameter that is split: the axis from the end, a shard's size along it, and the
     /// mesh axes that cut it.
-    pub cuts: FxHashMap<ParamId, Vec<(usize, usize, AxisSet)>>,
+    pub cuts: RefCell<FxHashMap<ParamId, Cuts>>,
     /// How many reductions over devices have been asked for, whether or not they did anything.
     pub reductions: Cell<usize>,
     /// For each loop whose step is being traced, the first mistake that a wider carry might mend.
@@ -35,10 +37,32 @@ impl Scope {
         id: ParamId,
         tensor: &Tensor,
     ) -> impl Iterator<Item = (usize, usize, AxisSet)> {
-        self.cuts.get(&id).into_iter().flatten().filter_map(|&(from_end, len, over)| {
-            let axis = tensor.ndim().checked_sub(from_end + 1)?;
-            (tensor.shape()[axis] == len).then_some((axis, len, over))
-        })
+        self.cuts.borrow().get(&id).cloned().into_iter().flatten().filter_map(
+            |(from_end, len, over)| {
+                let axis = tensor.ndim().checked_sub(from_end + 1)?;
+                (tensor.shape()[axis] == len).then_some((axis, len, over))
+            },
+        )
+    }
+
+    /// Notes that a new parameter is split as `old` is.
+    pub fn copy_cuts(&self, old: ParamId, new: ParamId) {
+        let cuts = self.cuts.borrow().get(&old).cloned();
+        self.cuts.borrow_mut().extend(cuts.map(|cuts| (new, cuts)));
+    }
+
+    /// Checks that a mean over `axes` is one over parts of the batch, or over copies. Along an axis
+    /// that splits only the model, values that differ are parts of a sum.
+    pub fn check_mean(&self, what: impl Fn() -> String, axes: AxisSet) -> Result<(), String> {
+        match &self.mesh.names(axes - self.batch_axes - self.mesh.batch_axes())[..] {
+            [] => Ok(()),
+            names => Err(format!(
+                "{} differs between the devices along {names:?}, which splits the model and not \
+                 the batch, so a part of it comes from one shard alone. Finish what is summed \
+                 over a split weight with psum_over, or ask for the mean with pmean_over",
+                what()
+            )),
+        }
     }
 
     /// Reports that a value is the same on all devices where it must differ. Inside a loop that

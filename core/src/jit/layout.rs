@@ -17,6 +17,8 @@ pub enum Split {
     Named {
         /// Whether the first axis is cut as for `Rows`.
         is_batch: bool,
+        /// Whether a result is whole, and has yet to be cut.
+        is_whole_inside: bool,
         /// Each of these axes is cut along the mesh axis that is named with it.
         cuts: Vec<(isize, String)>,
         /// The mesh axes along which it is cut without the function seeing it.
@@ -29,6 +31,8 @@ pub enum Split {
 pub struct Leaf<'a> {
     /// Its shape outside the function for an argument, and inside for a result.
     pub shape: &'a [usize],
+    /// Whether it is a part of the result.
+    pub is_result: bool,
     /// Whether it is passed by value.
     pub is_owned: bool,
     /// Whether it is a [`Param`](crate::Param).
@@ -51,6 +55,7 @@ impl<'a> Leaf<'a> {
     pub(super) fn new(leaf: &'a crate::tree::Leaf, position: usize, positions: usize) -> Self {
         Self {
             shape: leaf.tensor.shape(),
+            is_result: true,
             is_owned: true,
             is_param: leaf.param.is_some(),
             is_key: leaf.is_key,

@@ -9,11 +9,12 @@ use super::layout::{Leaf, Split};
 pub struct Spec {
     by_leaf: Option<Arc<Choose>>,
     is_batch: bool,
+    is_whole_inside: bool,
     cuts: Vec<(isize, String)>,
     stored_over: Vec<String>,
 }
 
-type Choose = dyn Fn(&str, &[usize]) -> Spec + Send + Sync;
+type Choose = dyn Fn(&Leaf) -> Spec + Send + Sync;
 
 impl Spec {
     /// Each device has all of each tensor.
@@ -53,21 +54,26 @@ impl Spec {
 
     /// Chooses a spec for each tensor by its path, such as `layers.0.weight`.
     pub fn by_path(choose: impl Fn(&str) -> Spec + Send + Sync + 'static) -> Self {
-        Self::by_path_and_shape(move |path, _| choose(path))
+        Self::by_leaf(move |leaf| choose(leaf.path))
     }
 
-    /// As [`by_path`](Self::by_path), with the tensor's shape: that of the whole for an argument,
-    /// and that which the function returns for a result.
-    pub fn by_path_and_shape(
-        choose: impl Fn(&str, &[usize]) -> Spec + Send + Sync + 'static,
-    ) -> Self {
+    /// For a result that the function returns whole, of which each device keeps its own part.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn whole_inside(self) -> Self {
+        Self { is_whole_inside: true, ..self }
+    }
+
+    /// As [`by_path`](Self::by_path), with all that is known of the tensor.
+    #[doc(hidden)]
+    pub fn by_leaf(choose: impl Fn(&Leaf) -> Spec + Send + Sync + 'static) -> Self {
         Self { by_leaf: Some(Arc::new(choose)), ..Self::default() }
     }
 
     fn resolved(&self, leaf: &Leaf) -> Self {
-        let chosen =
-            self.by_leaf.as_ref().map(|choose| choose(leaf.path, leaf.shape).resolved(leaf));
+        let chosen = self.by_leaf.as_ref().map(|choose| choose(leaf).resolved(leaf));
         let mut all = chosen.unwrap_or_default();
+        all.is_whole_inside |= self.is_whole_inside;
         all.is_batch |= self.is_batch;
         all.cuts.extend_from_slice(&self.cuts);
         all.stored_over.extend_from_slice(&self.stored_over);
@@ -81,7 +87,7 @@ impl Split {
         if leaf.is_key || leaf.shape.is_empty() {
             return Self::Whole;
         }
-        let Spec { is_batch, cuts, stored_over, .. } = spec.resolved(leaf);
-        Self::Named { is_batch, cuts, stored_over }
+        let Spec { is_batch, is_whole_inside, cuts, stored_over, .. } = spec.resolved(leaf);
+        Self::Named { is_batch, is_whole_inside, cuts, stored_over }
     }
 }

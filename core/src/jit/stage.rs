@@ -70,6 +70,7 @@ pub(super) fn stage(
     });
     let describe = |(leaf, position): (_, usize)| {
         let mut described = layout::Leaf::new(leaf, position, arguments.len());
+        described.is_result = false;
         described.is_owned = matches!(arguments[position], Argument::Owned(_));
         if arguments.len() > 1 {
             described.path = described.path.split_once('.').map_or("", |(_, own)| own);

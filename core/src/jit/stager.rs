@@ -67,7 +67,7 @@ impl<'a> Stager<'a> {
         Some(Rc::new(Scope {
             mesh: self.mesh.clone(),
             batch_axes: if batch_axes.is_empty() { self.mesh.batch_axes() } else { batch_axes },
-            cuts: cuts.collect(),
+            cuts: std::cell::RefCell::new(cuts.collect()),
             reductions: Default::default(),
             doubts: Default::default(),
         }))
@@ -100,9 +100,13 @@ impl<'a> Stager<'a> {
 
     fn result(&self, leaf: &Leaf) -> Result<Output> {
         let split = self.layout.map_or(Ok(Split::Whole), |layout| layout.result(leaf))?;
-        let (tensor, sharding) = (leaf.leaf.tensor, sharding(&self.mesh, &split, leaf)?);
-        let (varying, mut shape) = (tensor.ty().varying, tensor.ty().shape.clone());
+        let (mut tensor, sharding) =
+            (leaf.leaf.tensor.clone(), sharding(&self.mesh, &split, leaf)?);
         tensor.check_not_escaped().map_err(Error::usage)?;
+        if matches!(split, Split::Named { is_whole_inside: true, .. }) {
+            tensor = sharding.cuts.iter().fold(tensor, |whole, &cut| whole.own_part(cut));
+        }
+        let (varying, mut shape) = (tensor.ty().varying, tensor.ty().shape.clone());
         let mistake = match split {
             _ if !(varying - sharding.varying()).is_empty() => format!(
                 "differs between devices along {:?}, and has no batch axis or spec to be joined \
@@ -155,7 +159,7 @@ fn sharding(mesh: &Mesh, split: &Split, leaf: &Leaf) -> Result<Sharding> {
         Split::Whole => Ok(Sharding::whole(mesh)),
         Split::Rows => Ok(Sharding::rows(mesh)),
         Split::Stack => Ok(Sharding::stack(mesh)),
-        Split::Named { is_batch, cuts, stored_over } => stored_over
+        Split::Named { is_batch, cuts, stored_over, .. } => stored_over
             .iter()
             .try_for_each(|name| mesh.axis(name).map(drop))
             .and_then(|()| {

@@ -16,6 +16,11 @@ impl Mesh {
         Ok(Self(Grid { batch: batch.map_err(Error::usage)?, ..Grid::clone(&self.0) }.into()))
     }
 
+    /// Whether the axis of that name splits a batch.
+    pub fn splits_batch(&self, axis: &str) -> bool {
+        self.axis(axis).is_ok_and(|axis| (axis - self.batch_axes()).is_empty())
+    }
+
     /// The number of parts that a batch is split into.
     pub fn batch_parts(&self) -> usize {
         self.count(self.batch_axes())
@@ -33,6 +38,14 @@ impl Mesh {
     /// As [`shard`](Self::shard), where each process gives only its [own rows](Self::local_rows).
     /// The tensors that it returns have the shape of the whole batch.
     pub fn shard_local<T: Tree>(&self, rows: &T) -> Result<T> {
+        self.shard_local_of(rows, &[])
+    }
+
+    /// As [`shard_local`](Self::shard_local), for a batch of these examples. A call then checks
+    /// that all processes mean the same ones.
+    #[doc(hidden)]
+    pub fn shard_local_of<T: Tree>(&self, rows: &T, examples: &[usize]) -> Result<T> {
+        let name = if self.spans_processes() { crate::runtime::fingerprint(examples) } else { 0 };
         self.place(rows, |Leaf { tensor, path, .. }, rows| {
             let (len, own) = (tensor.shape()[0], rows.local_parts().len());
             if own == 0 || !len.is_multiple_of(own) {
@@ -44,7 +57,7 @@ impl Mesh {
             }
             let whole = tensor.ty().resized(0, len / own * rows.parts());
             whole.check_limits().map_err(Error::usage)?;
-            let shards = Shards::upload_local(&tensor.to_host()?.memory, &whole, rows)?;
+            let shards = Shards::upload_local(&tensor.to_host()?.memory, &whole, rows, name)?;
             Ok(Tensor::from_parts(whole, Data::Device(shards)))
         })
     }

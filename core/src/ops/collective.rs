@@ -142,6 +142,11 @@ fn reduce<T: Tree>(tree: &T, collective: Collective, axis: Option<&str>) -> T {
         let unsharded = scope.as_ref().map(|at| at.mesh.all_axes() - at.sharded_along(leaf));
         let asked = axis.or(unsharded).unwrap_or(AxisSet::NONE);
         let varying = asked & x.ty().varying;
+        if let Some(scope) =
+            scope.as_ref().filter(|_| collective == Collective::Mean && axis.is_none())
+        {
+            scope.check_mean(|| tree::describe(path, x), varying).or_panic(name);
+        }
         reduced.push(match collective {
             Collective::Sum => {
                 let constant = check_summable(x, path, asked).or_panic(name);

@@ -26,6 +26,18 @@ fn is_elementwise(op: &dyn Op) -> bool {
         || any!(identity::Identity, relu::Relu, relu::Gate, Widen)
 }
 
+impl Tensor {
+    /// This device's part. A scalar stands for all parts.
+    pub(crate) fn own_part(&self, (axis, over): Cut) -> Self {
+        let (Some(size), Some(scope)) = (self.shape().get(axis), graph::scope()) else {
+            return self.clone();
+        };
+        let len = size / scope.mesh.count(over);
+        let start = device_index(over).cast(crate::DType::I64) * Fixed(len as u64);
+        self.dynamic_slice(axis as isize, &start, len)
+    }
+}
+
 impl Graph {
     /// The first inputs and all outputs have a cut, or none. None of them varies along it.
     pub fn on_parts(
@@ -90,15 +102,11 @@ impl Replay<'_> {
         self.wholes[value].get_or_insert_with(gather).clone()
     }
 
-    fn part(&mut self, value: Value, cut @ (axis, over): Cut) -> Tensor {
+    fn part(&mut self, value: Value, cut: Cut) -> Tensor {
         if let Some((_, part)) = self.parts[value].as_ref().filter(|part| part.0 == cut) {
             return part.clone();
         }
-        let whole = self.whole(value);
-        let Some(size) = whole.shape().get(axis) else { return whole };
-        let len = size / self.scope.mesh.count(over);
-        let start = device_index(over).cast(crate::DType::I64) * Fixed(len as u64);
-        whole.dynamic_slice(axis as isize, &start, len)
+        self.whole(value).own_part(cut)
     }
 
     fn node(&mut self, node: &Node, wanted: Option<Cut>) {
@@ -127,8 +135,8 @@ impl Replay<'_> {
             (_, Some(Reduce { reduction: Reduction::Sum, .. }), _, Some(((_, over), part)))
                 if self.graph.types[result].rank() == 0 =>
             {
-                let own = apply(node.op.clone(), &[&part]).remove(0);
-                self.wholes[result] = Some(own.all_reduce(over));
+                let own = apply(node.op.clone(), &[&part.widened_float()]).remove(0);
+                self.wholes[result] = Some(own.all_reduce(over).cast(part.dtype()));
             }
             _ => {
                 let inputs: Vec<_> = node.inputs.iter().map(|&input| self.whole(input)).collect();

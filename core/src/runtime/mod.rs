@@ -17,7 +17,7 @@ use std::sync::{Mutex, OnceLock};
 
 pub use device::Device;
 pub use options::{Options, TestDevices};
-pub(crate) use pact::Pact;
+pub(crate) use pact::{Pact, fingerprint};
 pub use plugin::Platform;
 pub(crate) use program::{Interface, Program};
 pub(crate) use sharding::Sharding;

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::shards::{Origin, run_failed};
 use super::turn::Turn;
-use super::{Pact, Runtime, Sharding, Shards};
+use super::{Pact, Runtime, Sharding, Shards, fingerprint};
 use crate::cache::lock;
 use crate::graph::{Graph, Module, Suspects, Tensors};
 use crate::shape::Type;
@@ -102,14 +102,23 @@ impl Program {
         let keep: SmallVec<[i64; 8]> =
             (0..aliases.len()).filter(is_shared).map(|at| at as i64).collect();
         let mut shards = SmallVec::<[_; 4]>::with_capacity(inputs.len());
-        for (input, sharding) in inputs.iter().zip(shardings) {
+        for (at, (input, sharding)) in inputs.iter().zip(shardings).enumerate() {
+            if let Some(pact) = self.interface.pact.as_ref().filter(|_| !input.can_lie_as(sharding))
+            {
+                return Err(Error::usage(format!(
+                    "{} is split over processes in another way than this function takes it. Give \
+                     the function the layout of the one that made it, such as fully_shard, or \
+                     have every process call gradlo::gather on it",
+                    pact.inputs[at]
+                )));
+            }
             shards.push(input.shards(sharding)?);
         }
 
         let devices = mesh.local_replicas().len();
-        let results = match &self.executable {
+        let (results, run) = match &self.executable {
             Some(executable) => self.start(executable, &shards, &keep)?,
-            None => Vec::new(),
+            None => (Vec::new(), None),
         };
         let mut results: SmallVec<[_; 4]> = results.into_iter().map(Some).collect();
         let tensor = |(at, (sharding, ty)): (usize, &(Sharding, Type))| {
@@ -117,7 +126,11 @@ impl Program {
                 results[device * outputs.len() + at].take().expect("each is taken once")
             };
             let buffers = (0..devices).map(take).collect();
-            let shards = Shards { sharding: sharding.clone(), buffers, origin: Origin::Trusted };
+            let shards = Shards {
+                sharding: sharding.clone(),
+                buffers,
+                origin: Origin { name: run.map_or(0, |run| fingerprint((run, at))), parts: None },
+            };
             Tensor::from_parts(ty.clone(), Data::Device(shards))
         };
         let mut tensors: Tensors = outputs.iter().enumerate().map(tensor).collect();
@@ -127,13 +140,14 @@ impl Program {
         Ok(tensors)
     }
 
-    /// Returns the results of the first local device, then those of the second, and so on.
+    /// Returns the results of the first local device, then those of the second, and so on. A run
+    /// that involves other processes also has a name.
     fn start(
         &self,
         executable: &Executable,
         inputs: &[Cow<Shards>],
         keep: &[i64],
-    ) -> Result<Vec<Buffer>> {
+    ) -> Result<(Vec<Buffer>, Option<u64>)> {
         let Interface { mesh, outputs, aliases, pact, .. } = &self.interface;
         let devices = mesh.local_replicas().len();
         if mesh.size() > 1 || aliases.iter().any(Option::is_some) {
@@ -142,9 +156,10 @@ impl Program {
         let _span = tracing::debug_span!("run", devices).entered();
         let mut turn = (mesh.size() > 1).then(Turn::take);
         let joint = pact.as_ref().and_then(|pact| Some((pact, Runtime::started()?.job()?)));
-        if let Some((pact, job)) = joint {
-            pact.keep(job, mesh, &Vec::from_iter(inputs.iter().map(|shards| &**shards)))?;
-        }
+        let agree = |(pact, job): (&Pact, _)| {
+            pact.keep(job, mesh, &Vec::from_iter(inputs.iter().map(|shards| &**shards)))
+        };
+        let run = joint.map(agree).transpose()?;
         turn.iter_mut().for_each(|turn| turn.wait_for_room(mesh));
         let mut guards = Vec::new();
         if let Some((_, job)) = joint {
@@ -181,7 +196,7 @@ impl Program {
             });
         }
         turn.iter_mut().for_each(|turn| turn.note(mesh, ends()));
-        Ok(results)
+        Ok((results, run))
     }
 
     /// A run that lacks memory loses its donated inputs, and replicas that got theirs wait for the

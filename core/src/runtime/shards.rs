@@ -17,24 +17,21 @@ pub(crate) struct Shards {
     pub origin: Origin,
 }
 
-/// What a call must compare with the other processes of the mesh.
-#[derive(Clone)]
-pub(crate) enum Origin {
-    /// Nothing: a program has made the values, or no other process has the same ones.
-    Trusted,
-    /// Each process had the whole tensor, and this is the checksum of this one's.
-    Whole(u64),
-    /// Each had its own parts, which others have too: the number and the checksum of each.
-    Parts(Arc<[(usize, u64)]>),
+/// What the processes of a mesh compare before a run. Within one process it is empty.
+#[derive(Clone, Default)]
+pub(crate) struct Origin {
+    /// It is the same in all processes if they mean the same values: the checksum of those that
+    /// each had whole, or else a name for the run or the batch that they come from.
+    pub name: u64,
+    /// If each process gave its own parts, and others hold them too: their numbers and checksums.
+    pub parts: Option<Arc<[(usize, u64)]>>,
 }
 
 impl Shards {
     pub fn upload(memory: &HostMemory, whole: &Type, sharding: &Sharding) -> Result<Self> {
         let bytes = &(**memory).as_ref()[..whole.bytes()];
-        let origin = match sharding.mesh.spans_processes() {
-            true => Origin::Whole(xxh3_64(bytes)),
-            false => Origin::Trusted,
-        };
+        let name = if sharding.mesh.spans_processes() { xxh3_64(bytes) } else { 0 };
+        let origin = Origin { name, parts: None };
         Self::filled(whole, sharding, origin, |replica| match &sharding.runs(whole, replica)[..] {
             [run] => (memory.clone(), run.start),
             runs => {
@@ -45,13 +42,16 @@ impl Shards {
     }
 
     /// From this process's own parts, which lie one after another.
-    pub fn upload_local(memory: &HostMemory, whole: &Type, sharding: &Sharding) -> Result<Self> {
+    pub fn upload_local(
+        memory: &HostMemory,
+        whole: &Type,
+        sharding: &Sharding,
+        name: u64,
+    ) -> Result<Self> {
         let (parts, len) = (sharding.local_parts(), sharding.local(whole).bytes());
         let checksum = |(at, &part)| (part, xxh3_64(&(**memory).as_ref()[at * len..][..len]));
-        let origin = match sharding.is_part_shared_by_processes() {
-            true => Origin::Parts(parts.iter().enumerate().map(checksum).collect()),
-            false => Origin::Trusted,
-        };
+        let checksums = || parts.iter().enumerate().map(checksum).collect();
+        let origin = Origin { name, parts: sharding.is_part_shared_by_processes().then(checksums) };
         Self::filled(whole, sharding, origin, |replica| {
             (memory.clone(), len * parts.partition_point(|&part| part < sharding.part(replica)))
         })

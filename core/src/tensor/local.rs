@@ -47,7 +47,8 @@ impl Tensor {
     /// Whether this process holds all of the tensor, and so can read it or compute with it outside
     /// its mesh. If not, [`gather`](crate::gather) brings it here.
     pub fn is_whole_here(&self) -> bool {
-        !matches!(self.data(), Data::Device(shards) if !shards.sharding.is_all_local())
+        self.size() == 0
+            || !matches!(self.data(), Data::Device(shards) if !shards.sharding.is_all_local())
     }
 
     pub(super) fn check_whole_here(&self) -> Result<()> {

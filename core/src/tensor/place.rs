@@ -26,6 +26,12 @@ impl Tensor {
         Ok(Cow::Owned(copy))
     }
 
+    /// Whether it lies as `sharding` says, or this process can lay it out so.
+    pub(crate) fn can_lie_as(&self, sharding: &Sharding) -> bool {
+        matches!(self.data(), Data::Device(shards) if shards.sharding.serves(sharding))
+            || self.is_whole_here()
+    }
+
     /// An equal tensor that lives as `sharding` says.
     pub(crate) fn placed(&self, sharding: &Sharding) -> Result<Self> {
         Ok(Self::from_parts(self.ty().clone(), Data::Device(self.shards(sharding)?.into_owned())))

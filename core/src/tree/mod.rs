@@ -161,7 +161,12 @@ pub trait Tree: Any + Send + Sync {
         Self: Sized,
     {
         let mut copy = self.duplicate();
-        WalkMut::run(&mut copy, |_, param| param.into_iter().for_each(|id| *id = ParamId::new()));
+        WalkMut::run(&mut copy, |_, param| {
+            if let Some(id) = param {
+                let old = std::mem::replace(id, ParamId::new());
+                crate::graph::scope().inspect(|scope| scope.copy_cuts(old, *id));
+            }
+        });
         copy
     }
 

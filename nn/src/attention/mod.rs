@@ -6,7 +6,7 @@ mod product;
 mod rotary;
 
 pub use cache::KvCache;
-use gradlo_core::functional::type_of;
+use gradlo_core::functional::{Shard, type_of};
 use gradlo_core::{Rng, Tensor, Tree, one_program};
 pub use mask::Mask;
 use product::attend;
@@ -137,6 +137,14 @@ impl Attention {
         cache: Option<&mut KvCache>,
         mode: &mut Mode,
     ) -> Tensor {
+        // One head of keys serves all queries, wherever those are.
+        let [queries, keys] =
+            [&self.query, &self.key].map(|layer| Shard::of(&layer.weight).is_split());
+        assert!(
+            queries == keys || (queries && self.kv_heads() == 1),
+            "Attention: the heads of the queries and of the keys are not split alike. Give each \
+             model its own tensor_parallel"
+        );
         one_program!({
             let start = cache.as_ref().map(|cache| cache.len.clone());
             let queries = self.turned(self.heads(&self.query, x), start.as_ref());

@@ -203,6 +203,7 @@ impl Checkpoints {
         &mut self,
         state: &mut impl Tree,
     ) -> Result<Option<Restored<U>>> {
+        self.crew.in_order("a restore", ())?;
         let latest = self.restore_latest(state);
         let steps = self
             .crew
@@ -249,6 +250,7 @@ impl Checkpoints {
         state: &mut impl Tree,
     ) -> Result<Restored<U>> {
         self.wait()?;
+        self.crew.in_order(&format!("the restore of step {step}"), ())?;
         Ok(self.load(step, state)?)
     }
 

@@ -39,7 +39,7 @@ pub(super) fn share(crew: &Crew, all: Weights) -> Result<(Weights, Pieces)> {
     for (at, (name, x)) in all.into_iter().enumerate() {
         let holders = (0..held.len()).filter(|&process| held[process].1[at].0);
         let mut sums =
-            holders.clone().filter_map(|process| Some((process, held[process].1[at].1?)));
+            (0..held.len()).filter_map(|process| Some((process, held[process].1[at].1?)));
         if let Some((first, sum)) = sums.next()
             && let Some((other, _)) = sums.find(|theirs| theirs.1 != sum)
         {

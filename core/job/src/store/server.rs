@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use super::watch::{self, Verdict, Watch};
 use super::wire::{self, MAX_REQUEST, MAX_STORED, Patient, Place, Reply, Request, Roster, TICK};
-use crate::ledger::Audit;
 use crate::{Result, Secret, Terms, lock, processes, spawn};
 
 /// Connections that have not shown the secret yet. More are closed, and a process tries again.
@@ -30,7 +29,6 @@ struct Server {
     stored: usize,
     watches: Vec<Watch>,
     deadlocked: Duration,
-    audit: Audit,
 }
 
 struct Member {
@@ -56,7 +54,6 @@ pub fn serve(listener: TcpListener, count: usize, secret: Secret, terms: Terms) 
         stored: 0,
         watches: (0..count).map(|_| Watch::new()).collect(),
         deadlocked: Duration::ZERO,
-        audit: Audit::default(),
     }));
     let secret = Arc::new(secret);
     spawn("store", move || {
@@ -113,6 +110,10 @@ impl Server {
                 self.start().unwrap_or_else(|cause| self.fail(&cause));
                 return true;
             }
+            _ if self.has_started => format!(
+                "its process {index} is running, so {name} is refused. If a process of the job \
+                 has started this program, give it GRADLO_PROCESS_COUNT=1"
+            ),
             Some(Some(old)) if count == size => format!(
                 "there are two of process {index}: pid {} on {}, and {name}. Give each process \
                  its own index",
@@ -151,12 +152,8 @@ impl Server {
         match request {
             Request::Join { .. } => Err(self.blame(index, "has joined twice")),
             Request::Fail(cause) => Err(self.blame(index, &cause)),
-            Request::Beat { activity, progress, recent } => {
+            Request::Beat { activity, progress } => {
                 self.watches[index].hear(activity, progress);
-                if let (Some(member), Some(last)) = (&mut self.members[index], recent.last()) {
-                    member.at.clone_from(&last.label);
-                }
-                self.audit.check(index, recent)?;
                 self.send(index, &Reply::Beat)?;
                 // Its own heartbeat is the server's clock.
                 if index == 0 { self.tick() } else { Ok(()) }
@@ -172,7 +169,12 @@ impl Server {
                 let values = self.keys.get(&key).cloned().into_iter().collect();
                 self.send(index, &Reply::Values { id, values })
             }
-            Request::Meet { id, place, size, value } => self.meet(index, id, place, size, value),
+            Request::Meet { id, place, size, label, value } => {
+                if let Some(member) = self.members[index].as_mut().filter(|_| !label.is_empty()) {
+                    member.at = label.chars().take(200).collect();
+                }
+                self.meet(index, id, place, size, value)
+            }
         }
     }
 
@@ -206,8 +208,11 @@ impl Server {
             return Ok(());
         }
         let present = self.meetings.remove(&place).unwrap_or_default();
-        let values: Vec<_> = present.values().map(|(_, value)| value.clone()).collect();
+        let mut values: Vec<_> = present.values().map(|(_, value)| value.clone()).collect();
         self.stored -= values.iter().map(|value| name_len + value.len() + OVERHEAD).sum::<usize>();
+        if values.iter().all(|value| *value == values[0]) {
+            values.truncate(1);
+        }
         self.is_over |= self.members.iter().flatten().all(|member| member.is_at_end);
         present.into_iter().rev().try_for_each(|(index, (id, _))| {
             self.send(index, &Reply::Values { id, values: values.clone() })

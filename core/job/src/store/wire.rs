@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::Secret;
 use crate::activity::Activity;
-use crate::ledger::{Entry, Position};
 use crate::secret::random;
 
 /// The time between heartbeats.
@@ -33,7 +32,6 @@ pub enum Request {
     Beat {
         activity: Activity,
         progress: u64,
-        recent: Vec<Entry>,
     },
     Put {
         id: u64,
@@ -49,11 +47,15 @@ pub enum Request {
         id: u64,
         place: Place,
         size: usize,
+        label: String,
         value: Vec<u8>,
     },
     /// Ends the job. The text goes on from the process's name.
     Fail(String),
 }
+
+/// Which processes meet, as a hash, and how often they have met before.
+pub type Position = (u64, u64);
 
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Place {
@@ -68,6 +70,7 @@ pub enum Reply {
     Started(Roster),
     Beat,
     /// The value of a key, if it has one, or those of a meeting in the order of the processes.
+    /// If those are all the same, there is one.
     Values {
         id: u64,
         values: Vec<Vec<u8>>,
