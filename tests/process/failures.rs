@@ -105,6 +105,7 @@ fn a_stopped_or_stuck_process_is_named_after_the_deadline() {
 }
 
 #[test]
+#[ignore = "it keeps a core busy for 20 seconds, and CI runs it"]
 fn a_slow_step_a_long_compile_and_lifted_work_are_no_failures() {
     let rank = child(|| {
         let (is_slow, long) = (gradlo::process_index()? == 1, Duration::from_secs(DEADLINE + 1));

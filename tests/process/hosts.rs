@@ -69,20 +69,18 @@ fn many_collectives_of_one_size_with_steps_in_flight_never_cross() {
         let mesh = Mesh::new(&gradlo::devices()?, &[("rows", 3), ("cols", 2)])?;
         // The sums are independent and follow unequal work, so XLA would take them in any order.
         let sums = |axis: &'static str| {
-            replicate(&mesh, move |rng: &mut Rng, step: Tensor| {
+            replicate(&mesh, move |step: Tensor, noise: Tensor| {
                 let index = axis_index("rows") * 2 + axis_index("cols");
                 let sum = |at: i32| {
-                    let mut work =
-                        (rng.integers([], 0..4), rng.uniform([96 + 16 * (at as usize % 4); 2]));
-                    let square = |x: &Tensor| x.matmul(x).tanh();
-                    if at == 0 {
-                        while_loop(
-                            &mut work,
-                            |work| work.0.greater(0),
-                            |work| *work = (&work.0 - 1, square(&work.1)),
-                        );
-                    }
-                    let work = (0..at % 3).fold(work.1, |x, _| square(&x));
+                    let len = 96 + 16 * (at % 4);
+                    let work = noise.slice((0, ..len, ..len)) + at;
+                    let mut work = ((&index * 5 + &step + at).remainder(4), work);
+                    while_loop(
+                        &mut work,
+                        |work| work.0.greater(0),
+                        |work| *work = (&work.0 - 1, work.1.sin().abs()),
+                    );
+                    let work = (0..at % 3).fold(work.1, |x, _| x.matmul(&x).tanh());
                     let one = work.min().greater_equal(0).cast(DType::I32);
                     ((&step * 100 + at) * 10 * one + &index)
                         .broadcast_to([64])
@@ -92,12 +90,12 @@ fn many_collectives_of_one_size_with_steps_in_flight_never_cross() {
                 Vec::from_iter((0..12).map(sum))
             })
         };
-        let (functions, mut rng, own) =
-            ([sums("rows"), sums("cols")], Rng::new(0), gradlo::process_index()?);
+        let (functions, own) = ([sums("rows"), sums("cols")], gradlo::process_index()?);
+        let noise = mesh.shard(&wave(&[6, 144, 144], 0, DType::F32).abs())?;
         let mut started = Vec::new();
         for step in 0..60 {
             std::thread::sleep(Duration::from_micros((step * 7919 + own as u64 * 3571) % 3000));
-            started.push(functions[step as usize % 2].call(&mut rng, step as i32)?);
+            started.push(functions[step as usize % 2].call(step as i32, &noise)?);
         }
         for (step, sums) in started.iter().enumerate() {
             for (at, sum) in sums.iter().enumerate() {

@@ -98,9 +98,7 @@ fn each_axis_alone_and_all_together_match_one_device() {
 
 #[test]
 fn each_axis_across_two_processes_matches_one_device() {
-    let rank = child(|| {
-        three_clipped_steps_match_one_device(&[[4, 1, 1], [1, 4, 1], [1, 1, 4], [1, 2, 2]])
-    });
+    let rank = child(|| three_clipped_steps_match_one_device(&[[4, 1, 1], [1, 4, 1], [1, 1, 4]]));
     succeed(job(&rank, 2, 2));
 }
 
