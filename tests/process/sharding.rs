@@ -97,6 +97,7 @@ fn each_axis_alone_and_all_together_match_one_device() {
 }
 
 #[test]
+#[ignore = "both processes compile four programs, and CI runs it"]
 fn each_axis_across_two_processes_matches_one_device() {
     let rank = child(|| three_clipped_steps_match_one_device(&[[4, 1, 1], [1, 4, 1], [1, 1, 4]]));
     succeed(job(&rank, 2, 2));
