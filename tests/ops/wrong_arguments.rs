@@ -169,6 +169,7 @@ fn fuzz(count: usize, tries: usize, body: impl Fn(&mut Dice, usize) -> bool) {
 }
 
 #[test]
+#[ignore = "it compiles for a minute, and CI runs it"]
 fn wrong_tensors() {
     fuzz(ROWS.len(), 8, |dice, row| {
         let (name, _, op) = ROWS[row];
@@ -184,6 +185,7 @@ fn wrong_tensors() {
 }
 
 #[test]
+#[ignore = "it compiles for a minute, and CI runs it"]
 fn wrong_parameters() {
     fuzz(CALLS.len(), 60, |dice, call| {
         let x = dice.tensor(DType::F32, 2);

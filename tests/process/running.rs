@@ -117,6 +117,7 @@ fn assert_flat(peaks: &str, slack_mb: f64) {
 }
 
 #[test]
+#[ignore = "it takes half a minute, and CI runs it"]
 fn memory_stays_flat() {
     assert_flat(&child(|| train(4))().succeeds(), 3.0);
 }
