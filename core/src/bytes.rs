@@ -110,6 +110,25 @@ pub fn unwritable(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Io, format!("cannot write {}: {cause}", path.display()))
 }
 
+/// Whether a path is an address, such as `gs://bucket/run`.
+pub fn is_address(path: &Path) -> bool {
+    let is_scheme =
+        |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric());
+    path.to_string_lossy().split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme))
+}
+
+/// Refuses an address as a place to write to. It would become a local folder named `gs:`, which is
+/// lost with its machine.
+pub fn check_local(path: &Path) -> io::Result<()> {
+    if is_address(path) {
+        return Err(io::Error::other(
+            "it is an address, and this needs a local path. Only checkpoints can go to a gs:// or \
+             s3:// address, with gradlo's feature `buckets`",
+        ));
+    }
+    Ok(())
+}
+
 /// What the name of a file ends with until [`replace_file`] has written all of it.
 pub const PARTIAL: &str = ".partial";
 
@@ -120,6 +139,7 @@ pub fn replace_file(
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<()> {
     let replace = || {
+        check_local(path)?;
         let path = std::path::absolute(path)?;
         let (folder, name) =
             path.parent().zip(path.file_name()).ok_or(io::ErrorKind::IsADirectory)?;

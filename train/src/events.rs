@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use gradlo_core::bytes::unwritable;
+use gradlo_core::bytes::{check_local, unwritable};
 use gradlo_core::{Result, Tensor};
 use prost::Message;
 
@@ -84,7 +84,8 @@ impl Events {
             time.subsec_nanos()
         );
         let path = folder.as_ref().join(name);
-        let file = std::fs::create_dir_all(folder).and_then(|()| File::create_new(&path));
+        let made = check_local(&path).and_then(|()| std::fs::create_dir_all(folder));
+        let file = made.and_then(|()| File::create_new(&path));
         let file = file.map_err(|error| unwritable(&path, error))?;
         let mut events = Self { path, file, pending: Pending::default() };
         events.write(&Event { file_version: Some("brain.Event:2".into()), ..event(0) })?;

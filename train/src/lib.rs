@@ -1,5 +1,7 @@
 //! What a training loop needs around its step: checkpoints, metrics, progress and a clean stop.
 
+#[cfg(feature = "buckets")]
+mod bucket;
 mod checkpoints;
 mod events;
 mod metrics;
@@ -8,6 +10,8 @@ mod progress;
 mod stop;
 mod storage;
 
+#[cfg(feature = "buckets")]
+pub use bucket::Bucket;
 pub use checkpoints::{Best, Checkpoints, Restored};
 pub use events::Events;
 pub use metrics::{Mean, Metrics};

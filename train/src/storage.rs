@@ -6,7 +6,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gradlo_core::Result;
-use gradlo_core::bytes::{replace_file, unreadable, unwritable};
+use gradlo_core::bytes::{check_local, replace_file, unreadable, unwritable};
+
+pub(crate) const IN_USE: &str =
+    "another run is writing checkpoints there. Stop it, or use another folder";
 
 /// Files by names such as `step-00000100/manifest.json`. It needs no renaming and no appending, so
 /// a bucket can be one. `Display` says where it is.
@@ -96,7 +99,8 @@ impl Storage for Folder {
     }
 
     fn lock(&mut self) -> Result<()> {
-        let file = std::fs::create_dir_all(&self.path)
+        let file = check_local(&self.path)
+            .and_then(|()| std::fs::create_dir_all(&self.path))
             .and_then(|()| File::options().append(true).create(true).open(self.path.join(".lock")))
             .map_err(|error| unwritable(&self.path, error))?;
         // A run that has just been killed takes a moment to let go.
@@ -122,9 +126,6 @@ impl Storage for Folder {
                 }
             }
         }
-        Err(unwritable(
-            &self.path,
-            "another run is writing checkpoints there. Stop it, or use another folder",
-        ))
+        Err(unwritable(&self.path, IN_USE))
     }
 }

@@ -131,6 +131,8 @@ impl Options {
         let fraction =
             given_or(None, "GRADLO_GPU_MEMORY_FRACTION", "a share above 0, up to 1", share)?;
         let from_environment = std::env::var_os("GRADLO_PLUGIN").filter(|path| !path.is_empty());
+        let installs_all =
+            variable("GRADLO_AUTO_INSTALL")?.is_some_and(|at| at.eq_ignore_ascii_case("all"));
         Ok(Settings {
             platform: if count.is_some() { Some(Platform::Cpu) } else { platform },
             gpus,
@@ -143,7 +145,8 @@ impl Options {
                 .map(|(source, count)| parse_count(source, &count))
                 .transpose()?,
             plugin: self.plugin.or(from_environment.map(PathBuf::from)),
-            may_install: switch("GRADLO_AUTO_INSTALL", true)?,
+            may_install: installs_all || switch("GRADLO_AUTO_INSTALL", true)?,
+            installs_all,
             may_use_kernels: switch("GRADLO_KERNELS", true)?,
             finds_nans: switch("GRADLO_FIND_NANS", false)?,
             flags,
@@ -163,6 +166,8 @@ pub(super) struct Settings {
     pub host_device_count: Option<usize>,
     pub plugin: Option<PathBuf>,
     pub may_install: bool,
+    /// Whether the large plugins of accelerators install themselves too.
+    pub installs_all: bool,
     pub may_use_kernels: bool,
     pub finds_nans: bool,
     /// The user's other `XLA_FLAGS`, by name.

@@ -130,7 +130,7 @@ impl Loader<'_> {
             None => vec![own],
         };
         let ordinals = cuda::ordinals(&all, index)?;
-        let found = self.settings.plugin.clone().or_else(|| install::CUDA.find(self.cache));
+        let found = self.find(self.settings.plugin.clone(), &install::CUDA)?;
         let path = found.ok_or(format!(
             "{}, but its plugin is missing. Run `gradlo install cuda`, or set GRADLO_PLUGIN to \
              the plugin's path, or {ON_CPU}",
@@ -168,8 +168,7 @@ impl Loader<'_> {
         ensure!(tpu::chips(&root) > 0, "this machine has no TPU: {ON_CPU}");
         tpu::check_lock(&root, &variable)?;
         let named = variable("TPU_LIBRARY_PATH").map(PathBuf::from).filter(|path| path.is_file());
-        let found =
-            self.settings.plugin.clone().or(named).or_else(|| install::TPU.find(self.cache));
+        let found = self.find(self.settings.plugin.clone().or(named), &install::TPU)?;
         let path = found.ok_or(format!(
             "this machine has a TPU, but its plugin is missing. Run `gradlo install tpu`, or set \
              GRADLO_PLUGIN to the path of libtpu.so, or {ON_CPU}"
@@ -182,6 +181,20 @@ impl Loader<'_> {
             .load(&path, &[])
             .map_err(|cause| format!("{cause}. Run `gradlo doctor`, or {ON_CPU}"));
         Ok((client?, path, Vec::new()))
+    }
+
+    /// The plugin of an accelerator.
+    fn find(
+        &self,
+        named: Option<PathBuf>,
+        package: &install::Package,
+    ) -> Result<Option<PathBuf>, String> {
+        match named {
+            None if self.settings.installs_all => {
+                package.get(self.cache, true).map(Some).map_err(|error| error.to_string())
+            }
+            _ => Ok(named.or_else(|| package.find(self.cache))),
+        }
     }
 
     fn load(&self, path: &Path, options: &[(&str, Value)]) -> Result<Client, String> {

@@ -32,7 +32,8 @@ pub struct Args {
     /// batch, `fsdp` also the state, and `model` the layers [default: all along data]
     #[arg(long, value_name = "AXIS=N", value_delimiter = ',', value_parser = axis)]
     mesh: Vec<(usize, usize)>,
-    /// Save here, and resume from the latest checkpoint here
+    /// Save here, and resume from the latest checkpoint here. With the feature `buckets`, it may
+    /// be a gs:// or s3:// address
     #[arg(long, value_name = "DIR")]
     pub checkpoints: Option<PathBuf>,
     /// The steps between checkpoints. The last three are kept

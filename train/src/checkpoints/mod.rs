@@ -70,7 +70,13 @@ pub struct Restored<U> {
 impl Checkpoints {
     /// Opens a folder to save in, and keeps other runs from writing there. All checkpoints are
     /// kept, until a `keep_` method says which. Call it after `gradlo::init`.
+    ///
+    /// With the feature `buckets`, the folder may be a `gs://` or `s3://` address.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        #[cfg(feature = "buckets")]
+        if gradlo_core::bytes::is_address(folder.as_ref()) {
+            return Self::with_storage(crate::Bucket::new(&folder.as_ref().to_string_lossy())?);
+        }
         Self::with_storage(Folder::new(folder))
     }
 
