@@ -10,9 +10,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use signal_hook::iterator::Signals;
 
-/// What a launcher passes on to its ranks.
-pub const FORWARDED: [Signal; 6] =
-    [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2];
+use super::interrupt::FORWARDED;
 
 #[derive(clap::Args)]
 pub struct Keep {

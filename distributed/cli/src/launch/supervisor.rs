@@ -1,101 +1,144 @@
-//! Runs the ranks of a job, and ends them all when one fails.
+//! Runs a job on any back end: ends all ranks when one fails, passes signals on, and starts the job
+//! again.
 
-use std::io::Write;
-use std::os::unix::process::CommandExt;
-use std::process::{ChildStdin, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use gradlo_job::ENDED_BY_PEER;
 use rustix::process::Signal;
-use signal_hook::iterator::Signals;
 
-use super::{keeper, output};
+use super::interrupt::{self, Interrupted};
+use super::output::say;
 
 /// After a failure the others have this long to end by themselves, with their own messages. Then
 /// they get SIGTERM, and as long again.
-const GRACE: Duration = Duration::from_secs(2);
+pub const GRACE: Duration = Duration::from_secs(2);
+/// The status of a rank whose host has gone, as `ssh` gives it.
+pub const LOST: u8 = 255;
+pub const TERMINATED: u8 = 128 + 15;
+pub const KILLED: u8 = 128 + 9;
+
+/// A way to start the ranks of a job.
+pub trait Backend {
+    /// Starts all ranks or none, and returns their number. Each must get one [`Ends::report`],
+    /// after its last output.
+    fn start(&mut self, restarts: usize, ends: Ends) -> anyhow::Result<usize>;
+
+    /// Passes a signal to the ranks that still run.
+    fn signal(&mut self, signal: Signal);
+
+    /// Clears up after all have ended. It is an error if the job must not be started again.
+    fn finish(&mut self) -> anyhow::Result<()> {
+        Ok(())
+    }
+
+    /// Whether a job with these statuses has lost its machines, and this back end can get new ones.
+    /// That does not count as a failure.
+    fn was_preempted(&mut self, _statuses: &[u8]) -> anyhow::Result<bool> {
+        Ok(false)
+    }
+
+    /// How to find a job that can go on without its launcher.
+    fn unattended(&self) -> Option<String> {
+        None
+    }
+}
+
+/// Takes the status of each rank.
+#[derive(Clone)]
+pub struct Ends(Sender<Event>);
+
+impl Ends {
+    pub fn report(&self, rank: usize, code: u8) {
+        let _ = self.0.send(Event::Ended { rank, code });
+    }
+}
 
 enum Event {
-    Signal(i32),
+    Signal(Signal),
     Ended { rank: usize, code: u8 },
 }
 
-/// Each command is a [keeper](super::keeper). Returns the status of the rank that failed first.
-pub fn run(ranks: impl Iterator<Item = Command>) -> anyhow::Result<u8> {
-    keeper::adopt_orphans()?;
-    let (mut signals, (sender, events)) =
-        (Signals::new(keeper::FORWARDED.map(Signal::as_raw))?, mpsc::channel());
-    let (mut orders, mut relays) = (Vec::new(), Vec::new());
-    for (rank, mut command) in ranks.enumerate() {
-        // In a group of its own it gets the terminal's Ctrl-C once, from here.
-        command
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child = command.spawn().with_context(|| format!("cannot start process {rank}"))?;
-        orders.extend(child.stdin.take());
-        relays.extend(child.stdout.take().map(|from| output::relay(rank, from, std::io::stdout())));
-        relays.extend(child.stderr.take().map(|from| output::relay(rank, from, std::io::stderr())));
-        let sender = sender.clone();
-        std::thread::spawn(move || {
-            sender.send(Event::Ended { rank, code: child.wait().map_or(1, keeper::code) })
-        });
-    }
-    std::thread::spawn(move || signals.forever().try_for_each(|at| sender.send(Event::Signal(at))));
-    let failure = watch(&events, orders);
-    keeper::end_descendants();
-    relays.into_iter().for_each(|relay| _ = relay.join());
-    let Some((rank, code)) = failure else { return Ok(0) };
-    let signal = signal_hook::low_level::signal_name(i32::from(code) - 128);
-    let how = signal.map(|name| format!(" ({name})")).unwrap_or_default();
-    let _ = match code {
-        ENDED_BY_PEER => {
-            writeln!(std::io::stderr(), "gradlo: the job has failed, with status {code}")
-        }
-        _ => {
-            writeln!(std::io::stderr(), "gradlo: process {rank} has ended with status {code}{how}")
-        }
-    };
-    Ok(code)
+#[derive(Default)]
+struct Outcome {
+    /// The rank to blame, and its status.
+    failure: Option<(usize, u8)>,
+    statuses: Vec<u8>,
 }
 
-/// Waits for all ranks, and returns the one to blame with its status.
-fn watch(events: &Receiver<Event>, mut orders: Vec<ChildStdin>) -> Option<(usize, u8)> {
-    let (mut left, mut failure, mut next, mut is_ending) =
-        (orders.len(), None, None::<Instant>, false);
-    let tell = |orders: &mut [ChildStdin], signal: i32| {
-        orders.iter_mut().for_each(|order| _ = order.write_all(&[signal as u8]));
-    };
-    // A second Ctrl-C kills them.
-    let mut was_interrupted = false;
-    while left > 0 {
+/// Returns the status of the rank that failed first, in the last run.
+pub fn run(backend: &mut dyn Backend, max_restarts: usize) -> anyhow::Result<u8> {
+    let (sender, events) = mpsc::channel();
+    let ends = Ends(sender.clone());
+    interrupt::listen(move |signal| _ = sender.send(Event::Signal(signal)))?;
+    let (mut restarts, mut failures) = (0, 0);
+    loop {
+        let ranks = backend.start(restarts, ends.clone())?;
+        let Outcome { failure, statuses } = watch(backend, &events, ranks)?;
+        let finished = backend.finish();
+        let Some((rank, code)) = failure else { return Ok(0) };
+        let signal = signal_hook::low_level::signal_name(i32::from(code) - 128);
+        let how = signal.map(|name| format!(" ({name})")).unwrap_or_default();
+        say(match code {
+            ENDED_BY_PEER => format!("the job has failed, with status {code}"),
+            _ => format!("process {rank} has ended with status {code}{how}"),
+        });
+        if interrupt::check().is_err() || finished.inspect_err(|error| say(error)).is_err() {
+            return Ok(code);
+        }
+        if !backend.was_preempted(&statuses)? {
+            failures += 1;
+            if failures > max_restarts {
+                return Ok(code);
+            }
+            say(format_args!("starting the job again ({failures} of {max_restarts})"));
+        }
+        interrupt::pause(Duration::from_secs(1))?;
+        restarts += 1;
+    }
+}
+
+/// Waits for all ranks. A second Ctrl-C kills them, and a third waits no longer.
+fn watch(
+    backend: &mut dyn Backend,
+    events: &Receiver<Event>,
+    ranks: usize,
+) -> anyhow::Result<Outcome> {
+    let (mut outcome, mut next, mut is_ending) = (Outcome::default(), None::<Instant>, false);
+    let mut interrupts = 0;
+    while outcome.statuses.len() < ranks {
         match events.recv_timeout(
             next.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now())),
         ) {
             Ok(Event::Signal(signal)) => {
-                if signal == Signal::INT.as_raw() && std::mem::replace(&mut was_interrupted, true) {
-                    orders.clear();
+                interrupts += usize::from(signal == Signal::INT);
+                let unattended = backend.unattended().filter(|_| signal == Signal::HUP);
+                let unended = (interrupts > 2).then(|| "the job may still be running".into());
+                if let Some(state) = unattended.or(unended) {
+                    return Err(anyhow::Error::new(Interrupted(signal.as_raw())).context(state));
                 }
-                tell(&mut orders, signal);
+                backend.signal(if interrupts > 1 { Signal::KILL } else { signal });
             }
             Ok(Event::Ended { rank, code }) => {
-                left -= 1;
+                outcome.statuses.push(code);
                 // One that has ended for another's sake is not to blame.
-                let is_news = failure.is_none_or(|(_, first)| first == ENDED_BY_PEER && !is_ending);
+                let is_ours = is_ending && [TERMINATED, KILLED].contains(&code);
+                let is_news =
+                    outcome.failure.is_none_or(|(_, first)| first == ENDED_BY_PEER && !is_ours);
                 if code != 0 && is_news {
-                    failure = Some((rank, code));
-                    next.get_or_insert(Instant::now() + GRACE);
+                    next = next.or(outcome.failure.is_none().then(|| Instant::now() + GRACE));
+                    outcome.failure = Some((rank, code));
                 }
             }
             Err(RecvTimeoutError::Timeout) if !is_ending => {
-                tell(&mut orders, Signal::TERM.as_raw());
+                backend.signal(Signal::TERM);
                 (is_ending, next) = (true, Some(Instant::now() + GRACE));
             }
-            Err(_) => (orders, next) = (Vec::new(), None),
+            Err(_) => {
+                backend.signal(Signal::KILL);
+                next = None;
+            }
         }
     }
-    failure
+    Ok(outcome)
 }

@@ -1,51 +1,15 @@
 //! The examples as jobs, against their runs in one process.
 
 use std::io::{BufRead, BufReader};
-use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crate::hosts::Hosts;
-use crate::{GRADLO, gradlo, lines_of, parts, signal, succeed};
-
-pub fn example(name: &str) -> PathBuf {
-    let path = Path::new(GRADLO).with_file_name(name);
-    assert!(path.exists(), "{name} has not been built: run the tests with --workspace");
-    path
-}
+use crate::*;
 
 fn launch(processes: usize, name: &str, arguments: &str) -> Command {
     let mut command = gradlo(&format!("launch --processes {processes} --"));
-    command.arg(example(name)).args(arguments.split(' '));
+    command.arg(program(name)).args(arguments.split(' '));
     command
-}
-
-/// The number after each `loss: `.
-pub fn losses(lines: &[&str]) -> Vec<f64> {
-    let after = lines.iter().filter_map(|line| line.split_once("loss: ")?.1.split(',').next());
-    after.map(|number| number.parse().unwrap()).collect()
-}
-
-/// They are printed to 3 or 4 places.
-#[track_caller]
-pub fn assert_same_losses(found: &[f64], expected: &[f64]) {
-    let is_close = found.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1.001e-3);
-    assert!(
-        !found.is_empty() && found.len() == expected.len() && is_close,
-        "{found:?}, not {expected:?}"
-    );
-}
-
-#[track_caller]
-pub fn assert_pod_of_32(ranks: [Vec<&str>; 4], arguments: &str) {
-    let alone = succeed(Command::new(example("mnist")).args(arguments.split(' ')));
-    for (rank, lines) in ranks.iter().enumerate() {
-        assert!(
-            lines[0].starts_with(&format!("process {rank} of 4, with 8 of 32 devices")),
-            "{lines:?}"
-        );
-        assert_same_losses(&losses(lines), &losses(&Vec::from_iter(alone.lines())));
-        assert_eq!(lines.last(), Some(&"[32, 32, 32, 32, 32, 32, 32, 32]"));
-    }
 }
 
 #[test]
@@ -62,7 +26,7 @@ fn four_hosts_of_mnist_are_a_pod_of_32_devices() {
     succeed(&mut gradlo("install cpu mpi"));
     let (hosts, config) = (Hosts::new(4), tempfile::tempdir().unwrap());
     let ranks = [0, 1, 2, 3].map(|rank| {
-        let mut mnist = Command::new(example("mnist"));
+        let mut mnist = Command::new(program("mnist"));
         mnist
             .args(["--host-devices", "8"])
             .env("RANK", rank.to_string())
@@ -74,8 +38,6 @@ fn four_hosts_of_mnist_are_a_pod_of_32_devices() {
     assert!(ended.iter().all(|rank| rank.0 == 0), "{ended:?}");
     assert_pod_of_32(ended.each_ref().map(|rank| rank.1.lines().collect()), "--host-devices 8");
 }
-
-const SMALL: &str = "--batch 8 --seq 16 --width 128 --layers 1";
 
 fn train_lm(processes: usize, devices: usize, more: &str) -> Command {
     launch(processes, "train-lm", &format!("{SMALL} --host-devices {devices} {more}"))
@@ -107,7 +69,7 @@ fn train_lm_stops_on_one_ranks_signal_and_resumes_on_another_mesh() {
 
     // The shell prints its pid and becomes the program.
     let mut first = gradlo("launch --processes 2 -- sh -c");
-    first.arg(r#"echo "pid $$"; exec "$0" "$@""#).arg(example("train-lm"));
+    first.arg(r#"echo "pid $$"; exec "$0" "$@""#).arg(program("train-lm"));
     first.args(format!("{SMALL} --host-devices 4 {}", more("fsdp=8")).split(' '));
     let mut first = first.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     let mut output = String::new();

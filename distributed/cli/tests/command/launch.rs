@@ -95,3 +95,33 @@ fn no_rank_outlives_a_launcher_that_is_killed() {
         std::thread::sleep(Duration::from_millis(20));
     }
 }
+
+#[test]
+fn a_failed_job_starts_again_with_its_variables_in_its_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let script =
+        r#"echo "$GRADLO_RESTART_COUNT $A $B $PWD"; [ $GRADLO_RESTART_COUNT = 1 ] || exit 9"#;
+    let run = |restarts: usize| {
+        let mut command = gradlo(&format!(
+            "launch -n 1 --max-restarts {restarts} --env A=$x=; --env B --workdir"
+        ));
+        parts(command.arg(folder.path()).args(["sh", "-c", script]).env("B", "b").output().unwrap())
+    };
+    let line = |count| format!("[0] {count} $x=; b {}\n", folder.path().display());
+    assert_eq!(run(0), (9, line(0), "gradlo: process 0 has ended with status 9\n".into()));
+    let (code, stdout, stderr) = run(3);
+    assert!(
+        code == 0 && stdout == line(0) + &line(1) && stderr.contains("again (1 of 3)"),
+        "{stderr}"
+    );
+}
+
+#[test]
+fn a_job_that_is_told_to_stop_is_not_started_again() {
+    let mut command = gradlo("launch -n 1 --max-restarts 5 -- sh -c");
+    let mut launcher =
+        command.arg("echo $$; exec sleep 600").stdout(Stdio::piped()).spawn().unwrap();
+    pids(&mut launcher, 1);
+    signal("TERM", launcher.id());
+    assert_eq!(parts(launcher.wait_with_output().unwrap()), (143, String::new(), String::new()));
+}

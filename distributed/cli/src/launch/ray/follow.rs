@@ -1,0 +1,139 @@
+//! Follows the jobs of a run, one for each rank: their output and their ends.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use super::api::{self, Api, Job, Node};
+use crate::launch::output::{self, say};
+use crate::launch::supervisor::{Ends, LOST, TERMINATED};
+
+pub const TICK: Duration = Duration::from_millis(250);
+/// How long the dashboard may be out of reach.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// A rank's own output follows the line that starts with this, and goes on with its system.
+pub const WAITING: &str = "gradlo: waiting on ";
+
+#[derive(Clone)]
+pub struct Rank {
+    pub index: usize,
+    pub id: String,
+    pub node: Node,
+}
+
+/// Shows each line of a log once, however often it is read from its start.
+#[derive(Default)]
+struct Log {
+    shown: usize,
+    has_started: bool,
+    is_closed: bool,
+}
+
+impl Log {
+    fn offer(&mut self, rank: usize, number: usize, line: &[u8]) {
+        if number == self.shown && !self.is_closed {
+            self.shown += 1;
+            if self.has_started {
+                output::show(rank, line, std::io::stdout());
+            }
+            self.has_started |= line.starts_with(WAITING.as_bytes());
+        }
+    }
+}
+
+/// Reports the end of each rank. Returns the jobs that were stopped, or given up.
+pub fn follow(api: &Api, ranks: Vec<Rank>, ends: &Ends) -> Vec<String> {
+    let mut running: Vec<_> =
+        ranks.into_iter().map(|rank| (rank, Arc::<Mutex<Log>>::default())).collect();
+    for (rank, log) in running.clone() {
+        let api = api.clone();
+        std::thread::spawn(move || tail(&api, &rank, &log));
+    }
+    let (mut stopped, mut heard) = (Vec::new(), Instant::now());
+    while !running.is_empty() {
+        std::thread::sleep(TICK + TICK * running.len() as u32 / 16);
+        for (rank, log) in std::mem::take(&mut running) {
+            let job = match api.job(&rank.id) {
+                Err(error) if api::is_absent(&error) || heard.elapsed() > PATIENCE => {
+                    say(format_args!(
+                        "cannot follow the job {}, which may still be running: {error:#}",
+                        rank.id
+                    ));
+                    stopped.push(rank.id);
+                    ends.report(rank.index, LOST);
+                    continue;
+                }
+                job => job.inspect(|_| heard = Instant::now()).ok(),
+            };
+            match job.filter(Job::has_ended) {
+                Some(job) => {
+                    ends.report(rank.index, close(api, &rank, &job, &log));
+                    stopped.extend((job.status == "STOPPED").then_some(rank.id));
+                }
+                None => running.push((rank, log)),
+            }
+        }
+    }
+    stopped
+}
+
+/// A lost node takes its log along, so that is read as it grows.
+fn tail(api: &Api, rank: &Rank, log: &Mutex<Log>) {
+    let (lock, mut pause) = (|| log.lock().expect("none panics"), TICK);
+    while !lock().is_closed {
+        let (mut number, mut line) = (0, String::new());
+        for text in api.tail(&rank.id).into_iter().flatten() {
+            for part in text.split_inclusive('\n') {
+                line += part;
+                if line.ends_with('\n') {
+                    lock().offer(rank.index, number, &line.as_bytes()[..line.len() - 1]);
+                    (number, line) = (number + 1, String::new());
+                }
+            }
+        }
+        pause = (2 * pause).min(PATIENCE / 10);
+        std::thread::sleep(pause);
+    }
+}
+
+/// Shows the rest of the log, and returns the status. The rest comes from the file, since the tail
+/// lags, and breaks off at bytes that are not UTF-8.
+fn close(api: &Api, rank: &Rank, job: &Job, log: &Mutex<Log>) -> u8 {
+    let Rank { index, id, node } = rank;
+    let status = match job.driver_exit_code {
+        Some(code) => (if code < 0 { 128 - code } else { code }) as u8,
+        None if job.status == "STOPPED" => TERMINATED,
+        None => LOST,
+    };
+    let mut log = log.lock().expect("none panics");
+    let path = format!(
+        "/api/v0/logs/file?node_id={}&filename=job-driver-{id}.log&lines=-1&timeout=20",
+        node.node_id
+    );
+    match api.call("GET", &path, b"") {
+        Ok(file) => {
+            // The tail has Python's lines, which also end at a carriage return.
+            let split = |line: Vec<u8>| {
+                Vec::from_iter(
+                    line.strip_suffix(b"\r")
+                        .unwrap_or(&line)
+                        .split(|byte| *byte == b'\r')
+                        .map(Vec::from),
+                )
+            };
+            output::lines(file)
+                .flat_map(split)
+                .enumerate()
+                .for_each(|(number, line)| log.offer(*index, number, &line));
+        }
+        Err(error) if status != LOST => {
+            say(format_args!("the output of process {index} may lack its end: {error:#}"))
+        }
+        Err(_) => {}
+    }
+    log.is_closed = true;
+    if job.driver_exit_code.is_none() && status == LOST {
+        let cause = job.message.as_ref().and_then(|text| text.lines().next()).unwrap_or_default();
+        say(format_args!("process {index} on {} is lost: {cause}", node.node_ip));
+    }
+    status
+}
