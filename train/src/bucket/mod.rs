@@ -66,6 +66,8 @@ impl Bucket {
                 .fold(GoogleCloudStorageBuilder::from_env(), |builder, (key, value)| {
                     builder.with_config(GoogleConfigKey::Client(key), value)
                 })
+                // Files are deleted one by one, for which it would use a second API.
+                .with_config(GoogleConfigKey::DisableBulkDelete, "true")
                 .with_bucket_name(bucket)
                 .build()
                 .map(|store| Arc::new(store) as _),

@@ -20,7 +20,9 @@ pub fn four_processes_of_mnist_are_a_pod_of_32_devices(mut launch: Command) {
     let arguments = "--host-devices 8 --epochs 1";
     let output = Job::start(launch.arg(program("mnist")).args(arguments.split(' '))).end(0);
     // The lines of its progress come from stderr.
-    let own = |rank| Vec::from_iter(lines_of(rank, &output).into_iter().filter(|line| !line.starts_with("step")));
+    let own = |rank| {
+        Vec::from_iter(lines_of(rank, &output).into_iter().filter(|line| !line.starts_with("step")))
+    };
     assert_pod_of_32([0, 1, 2, 3].map(own), arguments);
 }
 
@@ -47,9 +49,12 @@ pub fn text_stays_text_secrets_stay_secret_and_ctrl_c_ends_all(
     let workdir = folder.path().join(format!("{ODD}folder"));
     fs::create_dir_all(workdir.join("empty")).unwrap();
     fs::write(workdir.join(ODD), "content").unwrap();
+    // Without control groups, Slurm loses track of a process with a space in its own name.
+    let is_slurm = launch.get_args().any(|word| word == "--slurm");
+    let (place, name) = if is_slurm { (&*workdir, "odd'$;") } else { (folder.path(), ODD) };
     let program = script(
-        folder.path(),
-        ODD,
+        place,
+        name,
         r#"(umask 077; printf %s "$GRADLO_SECRET" >"$TEST_MARK/secret")
         printf '%s\0' "$@" "$VALUE" "${#KEY}" "$(cat "$1")" empty/. | od -An -v -tx1 | tr -d ' \n'; echo
         [ -d empty ] && echo "settings: $GRADLO_HOST_DEVICE_COUNT$XLA_FLAGS$GRADLO_DEADLINE." >&2

@@ -62,7 +62,7 @@ fn failures() {
     );
     let folder = tempfile::tempdir().unwrap();
     succeed(shell("head -c 101M /dev/urandom >large").current_dir(&folder));
-    Job::fails_with(launch("-n 1 --workdir").arg(folder.path()).arg("true"), "100 MiB");
+    Job::fails_with(launch("-n 1").arg("--workdir").arg(folder.path()).arg("true"), "100 MiB");
     assert_eq!(jobs(), [Value::Null; 0]);
 
     promises::a_program_for_another_processor_is_refused(launch("-n 1"));
@@ -96,8 +96,10 @@ fn no_rank_starts_before_all_can() {
 fn gpus_are_found_by_each_rank() {
     let machine = promises::StandIn::new();
     let on = |ranks, gpus| {
-        let all =
-            machine.gpus(launch(&format!("-n {ranks} --gpus {gpus} --resource tpu1=0.25")), ranks);
+        let all = machine.gpus(
+            launch(&format!("-n {ranks} --gpus {gpus} --resource node:10.77.0.2=0.25")),
+            ranks,
+        );
         Vec::from_iter(all.iter().map(|rank| rank.replace("node1 ", "")))
     };
     assert_eq!(on(3, "0.5"), ["0 [0]", "0 [0]", "1 [0]"]);

@@ -197,7 +197,6 @@ impl<'a> Ray<'a> {
         let since = Instant::now();
         for (rank, id) in firsts().zip(&self.jobs[1]) {
             self.wait(id, &rank.node, since, |job| Ok((job.status == "SUCCEEDED").then_some(())))?;
-            let _ = self.api.call("DELETE", &format!("/api/jobs/{id}"), b"");
         }
         say(format_args!("the job runs on Ray as {run}-0 to -{}", ranks.len() - 1));
         Ok(ranks)
