@@ -37,14 +37,17 @@ impl System {
     /// A script needs none.
     fn needed_by(mut file: std::fs::File) -> anyhow::Result<Option<Self>> {
         let mut start = Vec::new();
-        file.by_ref().take(4).read_to_end(&mut start)?;
+        file.by_ref().take(256).read_to_end(&mut start)?;
         match start[..] {
-            [0x7f, b'E', b'L', b'F'] => {}
-            [0xce | 0xcf, 0xfa, 0xed, 0xfe] | [0xca, 0xfe, 0xba, 0xbe] => {
+            [0x7f, b'E', b'L', b'F', ..] => {}
+            [0xce | 0xcf, 0xfa, 0xed, 0xfe, ..] | [0xca, 0xfe, 0xba, 0xbe, ..] => {
                 bail!("it is built for macOS. Build it on Linux, or in a Linux container")
             }
             [b'M', b'Z', ..] => {
                 bail!("it is built for Windows. Build it on Linux, or in a Linux container")
+            }
+            [b'#', b'!', ..] if start.iter().find(|at| b"\r\n".contains(at)) == Some(&b'\r') => {
+                bail!("its lines end as on Windows. Convert it, as with `dos2unix`")
             }
             [b'#', b'!', ..] => return Ok(None),
             _ => bail!("it is neither a Linux program nor a script that starts with #!"),

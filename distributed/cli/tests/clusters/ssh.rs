@@ -87,15 +87,13 @@ fn a_restart_waits_for_a_host_that_comes_back_empty() {
 #[test]
 fn ranks_save_and_end_when_the_launcher_is_killed() {
     let (hosts, folder) = (Hosts::new(2), tempfile::tempdir().unwrap());
-    let mut job = Job::start(train_lm(&mut hosts.launch(""), &folder));
-    job.until_it_says("[0] completed step: 41,", 1);
+    let mut launch = hosts.launch("");
+    launch.arg(program("train-lm")).args(SMALL.split(' ')).arg("--checkpoints").arg(folder.path());
+    let mut job = Job::start(launch.args(["--steps=1000000", "--checkpoint-every=1000000"]));
+    job.until_it_says("[0] completed step: 1,", 1);
     job.launcher.kill().and_then(|()| job.launcher.wait()).unwrap();
-    eventually(|| job.processes("").is_empty());
-    assert!(
-        (42..STEPS).any(|step| step % 20 != 0 && manifest(&folder, step).exists())
-            || manifest(&folder, 60).exists()
-    );
-    assert!(!manifest(&folder, STEPS).exists());
+    eventually(|| job.processes("train-lm").is_empty());
+    assert!((2..10_000).any(|step| manifest(&folder, step).exists()));
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn a_program_for_another_system_is_refused_by_every_back_end() {
         (&b"\xcf\xfa\xed\xfe\x0c"[..], "macOS"),
         (b"MZ\x90\0", "Windows"),
         (b"\x7fELF\x01", "64-bit"),
-        (b"", "neither"),
+        (b"", "neither"), (b"#!/bin/sh\r\n", "dos2unix"),
     ] {
         std::fs::write(&file, start).unwrap();
         for place in ["-n 1", "-n 1 --slurm", "--ssh absent.invalid", "-n 1 --ray 127.0.0.1:9"] {
