@@ -110,11 +110,11 @@ pub fn unwritable(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Io, format!("cannot write {}: {cause}", path.display()))
 }
 
-/// Whether a path is an address, such as `gs://bucket/run`.
+/// Whether a path is an address, such as `gs://bucket/run`, also after it has lost a slash.
 pub fn is_address(path: &Path) -> bool {
     let is_scheme =
         |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric());
-    path.to_string_lossy().split_once("://").is_some_and(|(scheme, _)| is_scheme(scheme))
+    path.to_string_lossy().split_once(":/").is_some_and(|(scheme, _)| is_scheme(scheme))
 }
 
 /// Refuses an address as a place to write to. It would become a local folder named `gs:`, which is

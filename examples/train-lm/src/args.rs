@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use anyhow::{Context, Error, ensure};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use gradlo::Device;
 use gradlo::datasets::{Tokens, map_npy};
 use gradlo::models::{CausalLm, LanguageModel, Llama, LlamaConfig, Pretrained, Repo};
@@ -43,7 +44,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     pub tensorboard: Option<PathBuf>,
     /// At the end, save the model here as `transformers` reads it
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = PathBufValueParser::new().try_map(local))]
     pub export: Option<PathBuf>,
     /// Sequences in a step, on all devices together
     #[arg(long, default_value_t = 32)]
@@ -72,6 +73,12 @@ pub struct Args {
     /// Sets the initial weights, the order of the data and the dropout
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
+}
+
+/// Saving would refuse an address too, but only after the training.
+fn local(path: PathBuf) -> anyhow::Result<PathBuf> {
+    ensure!(!path.to_string_lossy().contains(":/"), "only checkpoints can go to gs:// or s3://");
+    Ok(path)
 }
 
 fn axis(text: &str) -> anyhow::Result<(usize, usize)> {

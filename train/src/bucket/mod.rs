@@ -12,7 +12,9 @@ use lease::Lease;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::path::Path;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutPayload, WriteMultipart};
+use object_store::{
+    ClientConfigKey, ObjectStore, ObjectStoreExt, PutPayload, RetryConfig, WriteMultipart,
+};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::Storage;
@@ -20,6 +22,7 @@ use crate::Storage;
 /// A larger file is sent in parts of this size, [`AT_ONCE`] at a time.
 const PART: usize = 16 << 20;
 const AT_ONCE: usize = 8;
+const LOCK: &str = ".lock";
 
 /// A folder in a bucket as a [`Storage`]: `gs://bucket/folder` or `s3://bucket/folder`.
 ///
@@ -41,7 +44,7 @@ pub struct Bucket {
 }
 
 impl Bucket {
-    /// The bucket must exist. Nothing is asked of it yet.
+    /// The bucket must exist.
     pub fn new(address: &str) -> Result<Self> {
         let invalid = |cause: &dyn std::fmt::Display| {
             Error::new(ErrorKind::Usage, format!("cannot open {address}: {cause}"))
@@ -54,29 +57,40 @@ impl Bucket {
         let _ = rustls::crypto::ring::default_provider().install_default();
         // Plain HTTP is used only where the user names such an endpoint.
         let settings = [(ClientConfigKey::AllowHttp, "true"), (ClientConfigKey::Timeout, "4m")];
-        let store = match &scheme.to_lowercase()[..] {
-            "s3" if is_bucket => (settings.into_iter())
-                .fold(AmazonS3Builder::from_env(), |builder, (key, value)| {
-                    builder.with_config(AmazonS3ConfigKey::Client(key), value)
-                })
-                .with_bucket_name(bucket)
-                .build()
-                .map(|store| Arc::new(store) as Arc<dyn ObjectStore>),
-            "gs" if is_bucket => (settings.into_iter())
-                .fold(GoogleCloudStorageBuilder::from_env(), |builder, (key, value)| {
-                    builder.with_config(GoogleConfigKey::Client(key), value)
-                })
-                // Files are deleted one by one, for which it would use a second API.
-                .with_config(GoogleConfigKey::DisableBulkDelete, "true")
-                .with_bucket_name(bucket)
-                .build()
-                .map(|store| Arc::new(store) as _),
-            _ => return Err(invalid(&"write it as gs://BUCKET/FOLDER or s3://BUCKET/FOLDER")),
+        let store = |retry: RetryConfig| {
+            let store = match &scheme.to_lowercase()[..] {
+                "s3" if is_bucket => (settings.into_iter())
+                    .fold(AmazonS3Builder::from_env(), |builder, (key, value)| {
+                        builder.with_config(AmazonS3ConfigKey::Client(key), value)
+                    })
+                    .with_bucket_name(bucket)
+                    .with_retry(retry)
+                    .build()
+                    .map(|store| Arc::new(store) as Arc<dyn ObjectStore>),
+                "gs" if is_bucket => (settings.into_iter())
+                    .fold(GoogleCloudStorageBuilder::from_env(), |builder, (key, value)| {
+                        builder.with_config(GoogleConfigKey::Client(key), value)
+                    })
+                    // Files are deleted one by one, for which it would use a second API.
+                    .with_config(GoogleConfigKey::DisableBulkDelete, "true")
+                    .with_bucket_name(bucket)
+                    .with_retry(retry)
+                    .build()
+                    .map(|store| Arc::new(store) as _),
+                _ => return Err(invalid(&"write it as gs://BUCKET/FOLDER or s3://BUCKET/FOLDER")),
+            };
+            store.map_err(|error| invalid(&error))
         };
+        let (hasty, path) =
+            (store(RetryConfig::default())?, Path::parse(folder).map_err(|error| invalid(&error))?);
+        // A wrong address or key shows in seconds. Later, an outage of three minutes is sat out.
+        let lock = path.clone().join(LOCK);
+        wait(async move { if_found(hasty.get(&lock).await).map(drop) })
+            .map_err(|error| unreadable(address.as_ref(), error))?;
         Ok(Self {
             address: address.trim_end_matches('/').into(),
-            store: store.map_err(|error| invalid(&error))?,
-            folder: Path::parse(folder).map_err(|error| invalid(&error))?,
+            store: store(RetryConfig { max_retries: 1000, ..RetryConfig::default() })?,
+            folder: path,
             lease: None,
         })
     }
@@ -154,7 +168,7 @@ impl Storage for Bucket {
     }
 
     fn lock(&mut self) -> Result<()> {
-        let (store, path) = self.object(".lock");
+        let (store, path) = self.object(LOCK);
         let lease = Lease::take(store, path);
         self.lease = Some(lease.map_err(|error| unwritable(self.address.as_ref(), error))?);
         Ok(())

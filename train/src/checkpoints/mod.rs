@@ -48,8 +48,8 @@ pub struct Checkpoints {
     keep: Keep,
     /// It is `None` without the right to write.
     scores: Option<Scores>,
-    /// The save that is under way: its step, and its thread.
-    saving: Option<(usize, JoinHandle<Saved>)>,
+    /// The save that is under way.
+    saving: Option<JoinHandle<Saved>>,
 }
 
 /// The scores after a save, and how it went.
@@ -172,7 +172,7 @@ impl Checkpoints {
         }
         let save = move || {
             // A damaged checkpoint of this step makes way.
-            let mut outcome = crew
+            let outcome = crew
                 .lead(|| shelf::remove(&*storage, &[step]))
                 .and_then(|()| manifest::write((&*storage, &crew), step, weights, score, text));
             if outcome.is_ok() {
@@ -180,24 +180,28 @@ impl Checkpoints {
             }
             let surplus = if outcome.is_ok() { keep.surplus(&scores) } else { vec![step] };
             surplus.iter().for_each(|step| _ = scores.remove(step));
-            outcome = outcome.and(crew.lead(|| shelf::remove(&*storage, &surplus)));
+            let removed = crew.lead(|| shelf::remove(&*storage, &surplus));
+            let tell = |what: String| {
+                move |error: Error| Error::new(error.kind(), format!("{what} failed: {error}"))
+            };
+            let outcome = outcome.map_err(tell(format!("saving step {step}"))).and(
+                removed.map_err(tell(format!("step {step} is saved, but removing older ones"))),
+            );
             (scores, outcome)
         };
         self.saving =
-            Some((step, std::thread::Builder::new().name("gradlo-checkpoint".into()).spawn(save)?));
+            Some(std::thread::Builder::new().name("gradlo-checkpoint".into()).spawn(save)?);
         Ok(())
     }
 
     /// Waits for the save that is under way, and returns its error. Call it before the program
     /// ends.
     pub fn wait(&mut self) -> Result<()> {
-        let Some((step, thread)) = self.saving.take() else { return Ok(()) };
+        let Some(thread) = self.saving.take() else { return Ok(()) };
         let (scores, outcome) =
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         self.scores = Some(scores);
-        outcome.map_err(|error| {
-            Error::new(error.kind(), format!("saving step {step} failed: {error}"))
-        })
+        outcome
     }
 
     /// Puts the latest checkpoint into `state`, whose tensors may be placeholders. It returns
@@ -337,10 +341,8 @@ impl Checkpoints {
 
 impl Drop for Checkpoints {
     fn drop(&mut self) {
-        if let Some((step, Ok((_, Err(error))))) =
-            self.saving.take().map(|(step, thread)| (step, thread.join()))
-        {
-            eprintln!("gradlo: saving step {step} failed: {error}");
+        if let Some(Ok((_, Err(error)))) = self.saving.take().map(JoinHandle::join) {
+            eprintln!("gradlo: {error}");
         }
     }
 }

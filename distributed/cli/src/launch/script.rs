@@ -11,6 +11,9 @@ use super::task::{Task, Variable};
 /// Runs the [`encoded`](Script::encoded) script that is in `gradlo_script`.
 pub const RUN_ENCODED: &str = r#"eval "$(printf %s "$gradlo_script" | base64 -d)""#;
 
+/// Defines `gradlo_sweep`.
+pub const SWEEP: &str = include_str!("sweep.sh");
+
 #[derive(Clone, Default)]
 pub struct Script(pub Vec<u8>);
 

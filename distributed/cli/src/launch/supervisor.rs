@@ -16,7 +16,7 @@ pub const GRACE: Duration = Duration::from_secs(2);
 /// The status of a rank whose host has gone, as `ssh` gives it.
 pub const LOST: u8 = 255;
 pub const TERMINATED: u8 = 128 + 15;
-pub const KILLED: u8 = 128 + 9;
+const KILLED: u8 = 128 + 9;
 
 /// A way to start the ranks of a job.
 pub trait Backend {
@@ -86,7 +86,12 @@ pub fn run(backend: &mut dyn Backend, max_restarts: usize) -> anyhow::Result<u8>
         if interrupt::check().is_err() || finished.inspect_err(|error| say(error)).is_err() {
             return Ok(code);
         }
-        if !backend.was_preempted(&statuses)? {
+        let Ok(was_preempted) =
+            backend.was_preempted(&statuses).inspect_err(|error| say(format_args!("{error:#}")))
+        else {
+            return Ok(code);
+        };
+        if !was_preempted {
             failures += 1;
             if failures > max_restarts {
                 return Ok(code);

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 use google_cloud_tpu_v2::model::Node;
@@ -28,6 +29,7 @@ pub struct Login {
     /// The value of a pod's metadata `ssh-keys`.
     pub admission: String,
     user: String,
+    key: PathBuf,
     options: Vec<OsString>,
     /// Pods come and go at the same addresses, so the user's own list is left alone.
     known_hosts: NamedTempFile,
@@ -66,6 +68,7 @@ impl LoginArgs {
         Ok(Login {
             admission: format!("{user}:{}", public.trim()),
             user: user.clone(),
+            key,
             options,
             known_hosts,
         })
@@ -73,6 +76,22 @@ impl LoginArgs {
 }
 
 impl Login {
+    /// Fails for what would keep `ssh` out of any pod.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let works = |command: &mut Command| {
+            command.stdin(Stdio::null()).output().is_ok_and(|it| it.status.success())
+        };
+        ensure!(
+            works(Command::new("ssh-keygen").args(["-y", "-P", "", "-f"]).arg(&self.key))
+                || works(
+                    Command::new("ssh-add").arg("-T").arg(self.key.with_added_extension("pub"))
+                ),
+            "ssh cannot use the key without asking. Run `ssh-add {}`",
+            self.key.display()
+        );
+        Host::check_options(&self.options)
+    }
+
     /// The workers, in the pod's order. One that has not published its keys yet is trusted with
     /// the first that it shows.
     pub fn hosts(&self, pod: &Pod, node: &Node, internal: bool) -> anyhow::Result<Vec<Host>> {

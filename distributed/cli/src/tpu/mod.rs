@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use api::{Api, Place};
 use google_cloud_tpu_v2::model::{Node, SchedulingConfig};
-use pod::{Found, Phase, Pod};
+use pod::{Found, Phase, Pod, short};
 
 use crate::launch::interrupt;
 use crate::launch::output::say;
@@ -102,11 +102,8 @@ impl Create {
         interrupt::listen(drop)?;
         let outcome = pod.ready(Duration::ZERO);
         interrupt::clear_up();
-        let found = pod.look();
-        if !found.as_ref().is_ok_and(|found| found.phase() == Phase::Absent) {
-            say(pod.bill());
-        }
-        outcome.and_then(|_| describe(&pod.name, &found?))
+        pod.say_bill();
+        describe(&pod.name, &Found { node: Some(outcome?), request: None })
     }
 }
 
@@ -130,15 +127,15 @@ fn kind(node: &Node) -> String {
 
 fn list(api: &Api) -> anyhow::Result<()> {
     let (nodes, mut requests) = (api.nodes()?, api.requests()?);
-    let short = |name: &str| name.rsplit('/').next().unwrap_or_default().to_string();
     requests.retain(|request| {
         !nodes.iter().any(|node| short(&node.queued_resource) == short(&request.name))
     });
     let nodes = nodes
         .into_iter()
-        .map(|node| (short(&node.name), Found { node: Some(node), request: None }));
-    let requests =
-        requests.into_iter().map(|it| (short(&it.name), Found { node: None, request: Some(it) }));
+        .map(|node| (short(&node.name).to_string(), Found { node: Some(node), request: None }));
+    let requests = requests
+        .into_iter()
+        .map(|it| (short(&it.name).to_string(), Found { node: None, request: Some(it) }));
     for (name, found) in nodes.chain(requests) {
         writeln!(
             std::io::stdout(),

@@ -86,6 +86,19 @@ impl Found {
     }
 }
 
+/// The last part of a resource's name.
+pub fn short(name: &str) -> &str {
+    name.rsplit('/').next().unwrap_or_default()
+}
+
+/// The node that it asks for, unless those are several.
+fn only_node(request: &QueuedResource) -> Option<&String> {
+    match &request.tpu()?.node_spec[..] {
+        [spec] => spec.node_id(),
+        _ => None,
+    }
+}
+
 /// Asks less often as time passes.
 pub fn pause(since: Instant) -> anyhow::Result<()> {
     Ok(interrupt::pause(
@@ -107,17 +120,13 @@ impl<'a> Pod<'a> {
         Ok(Self { api, name, order, maker, has_ordered: false, creation: None })
     }
 
-    /// A queued resource counts only if it asks for this pod and no other.
+    /// A node's queued resource counts only if it asks for no other node.
     pub fn look(&self) -> anyhow::Result<Found> {
         let node = self.api.node(&self.name)?;
-        let is_queued = node.as_ref().is_none_or(|node| !node.queued_resource.is_empty());
-        let request = is_queued.then(|| self.api.request(&self.name)).transpose()?.flatten();
-        let is_alone = |request: &QueuedResource| {
-            request.tpu().is_some_and(
-                |tpu| matches!(&tpu.node_spec[..], [spec] if spec.node_id() == Some(&self.name)),
-            )
-        };
-        Ok(Found { node, request: request.filter(is_alone) })
+        let name = node.as_ref().map_or(&self.name[..], |node| short(&node.queued_resource));
+        let request = (!name.is_empty()).then(|| self.api.request(name)).transpose()?.flatten();
+        let request = request.filter(|request| node.is_none() || only_node(request).is_some());
+        Ok(Found { node, request })
     }
 
     pub fn is_own(&self, found: &Found) -> bool {
@@ -167,9 +176,16 @@ impl<'a> Pod<'a> {
         loop {
             let mut created = self.check_creation()?.map_err(anyhow::Error::from);
             let found = self.look()?;
+            ensure!(
+                found.request.as_ref().is_none_or(|request| only_node(request) == Some(&name)),
+                "{name} is a queued resource for pods of other names"
+            );
             match (found.phase(), &self.creation) {
                 _ if created.is_err() => {}
-                (Phase::Ready, _) => return found.node.context("a ready pod has a node"),
+                (Phase::Ready, _) => {
+                    self.creation = None;
+                    return found.node.context("a ready pod has a node");
+                }
                 (Phase::Absent, None) => {
                     ensure!(std::mem::take(&mut may_create), "the pod {name} has been deleted");
                     created = self.create();
@@ -216,6 +232,7 @@ impl<'a> Pod<'a> {
     pub fn delete(&mut self, only_own: bool) -> anyhow::Result<()> {
         let (start, api, name) = (Instant::now(), self.api, self.name.clone());
         let (mut deletion, mut has_said) = (None::<String>, false);
+        let (mut failures, mut has_waited) = (0, false);
         loop {
             let _ = self.check_creation();
             let found = self.look()?;
@@ -228,25 +245,28 @@ impl<'a> Pod<'a> {
             if is_there && !std::mem::replace(&mut has_said, true) {
                 say(format_args!("deleting the pod {name}"));
             }
-            match &deletion {
-                Some(operation) => api
-                    .outcome(operation)?
-                    .transpose()
-                    .map(|done| _ = deletion.take_if(|_| done.is_some()))?,
-                None if !is_there => {}
-                None => match api::if_found(if found.request.is_some() {
-                    api.delete_request(&name)
-                } else {
-                    api.delete_node(&name)
-                }) {
+            if let Some(operation) = &deletion {
+                if let Some(outcome) = api.outcome(operation)? {
+                    (deletion, failures) = (None, failures + usize::from(outcome.is_err()));
+                    outcome.or_else(|error| if failures < 3 { Ok(()) } else { Err(error) })?;
+                }
+            } else if is_there {
+                let sent = match &found.request {
+                    Some(request) => api.delete_request(short(&request.name)),
+                    None => api.delete_node(&name),
+                };
+                let is_busy = |error| {
+                    matches!(api::code(error), Some(Code::Aborted | Code::FailedPrecondition))
+                };
+                match &sent {
                     // Another operation on it, such as its creation, has to end first.
-                    Err(error)
-                        if matches!(
-                            api::code(&error),
-                            Some(Code::Aborted | Code::FailedPrecondition)
-                        ) && start.elapsed() < PATIENCE / 2 => {}
-                    other => deletion = other?,
-                },
+                    Err(error) if is_busy(error) && start.elapsed() < PATIENCE / 2 => {
+                        if !std::mem::replace(&mut has_waited, true) {
+                            say(format_args!("{error}. Trying again, for up to half an hour"));
+                        }
+                    }
+                    _ => deletion = api::if_found(sent)?,
+                }
             }
             ensure!(start.elapsed() < PATIENCE, "it is still {}", found.state());
             pause(start)?;
@@ -255,6 +275,13 @@ impl<'a> Pod<'a> {
 
     fn delete_command(&self) -> String {
         format!("gradlo tpu delete {} {}", self.name, self.api.options)
+    }
+
+    /// Says what stays, unless it is known that nothing does.
+    pub fn say_bill(&self) {
+        if !self.look().is_ok_and(|found| found.phase() == Phase::Absent) {
+            say(self.bill());
+        }
     }
 
     /// What to say of a pod that stays.

@@ -24,8 +24,14 @@ use crate::launch::task::{TaskArgs, Variable};
 const BOOT: Duration = Duration::from_secs(300);
 /// How long the API may take to show a preemption.
 const LAG: Duration = Duration::from_secs(90);
-const GLIBC: [(&str, &str); 3] =
-    [("ubuntu2004", "2.31"), ("ubuntu2204", "2.35"), ("ubuntu2404", "2.39")];
+/// By a part of the runtime version. Of any other, the workers are asked.
+const GLIBC: [(&str, &str); 5] = [
+    ("ubuntu2004", "2.31"),
+    ("ubuntu2204", "2.35"),
+    ("v2-alpha-tpuv5", "2.35"),
+    ("v2-alpha-tpuv6e", "2.35"),
+    ("ubuntu2404", "2.39"),
+];
 
 #[derive(clap::Args)]
 pub struct Run {
@@ -79,6 +85,7 @@ impl Run {
             .needs()?
             .check("a TPU's worker", &System::parse(&format!("Linux x86_64 glibc {glibc}")))?;
         let (login, mut order) = (self.login.login()?, self.shape.order()?);
+        login.check()?;
         order.iter_mut().for_each(|order| {
             _ = order.node.metadata.insert("ssh-keys".into(), login.admission.clone())
         });
@@ -93,7 +100,7 @@ impl Run {
         let pod = &mut backend.pod;
         interrupt::clear_up();
         if pod.has_ordered && self.keep {
-            say(pod.bill());
+            pod.say_bill();
         } else if pod.has_ordered
             && let Err(error) = pod.delete(true)
         {
@@ -158,6 +165,12 @@ impl Backend for OnPod<'_> {
         loop {
             let patience = if std::mem::take(&mut is_first) { 0 } else { self.args.wait };
             let node = self.pod.ready(Duration::from_secs(patience.into()))?;
+            if restarts == 0 && !self.pod.has_ordered {
+                say(format_args!(
+                    "using the pod that is there ({}), which stays",
+                    super::kind(&node)
+                ));
+            }
             match self.start_on(&node, restarts, ends.clone()) {
                 Err(_) if interrupt::check().is_ok() && self.is_taken_away(Duration::ZERO)? => {}
                 outcome => return outcome,

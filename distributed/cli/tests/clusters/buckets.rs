@@ -86,10 +86,16 @@ fn a_wrong_bucket_or_key_is_an_error_before_the_first_step() {
     }
 }
 
-/// The part of the XML API that is used: objects with generations, and lists.
+/// The part of the XML API that is used: objects with generations, and lists. It is down for 5
+/// seconds from the first write of a manifest.
 fn google_storage() -> String {
     let (mut objects, mut generation) = (BTreeMap::<String, (u64, Vec<u8>)>::new(), 0);
+    let mut outage = None;
     server::serve_with_bodies(move |path, lines, body| {
+        outage = outage.or(path.contains("manifest").then(Instant::now));
+        if outage.is_some_and(|start| start.elapsed() < Duration::from_secs(5)) {
+            return ("503 Service Unavailable".into(), Vec::new());
+        }
         let decoded = |text: &str| {
             ["%2F", "%2D", "%2E"]
                 .into_iter()
@@ -148,7 +154,7 @@ fn google_storage() -> String {
 }
 
 #[test]
-fn a_job_resumes_from_a_gs_address() {
+fn a_job_outlasts_an_outage_and_resumes_from_a_gs_address() {
     let storage = [("GOOGLE_BASE_URL", google_storage()), ("GOOGLE_BEARER_TOKEN", "pass".into())];
     let start = |address| {
         Job::start(train_lm(gradlo("launch -n 2 --max-restarts 1").envs(storage.clone()), address))

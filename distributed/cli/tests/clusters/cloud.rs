@@ -103,6 +103,10 @@ impl Cloud {
         self.state.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 
+    pub fn key(&self) -> std::path::PathBuf {
+        self.folder.path().join("key")
+    }
+
     fn aim(&self, mut command: Command) -> Command {
         command.envs([
             ("CLOUDSDK_CORE_PROJECT", "p"),
@@ -111,7 +115,7 @@ impl Cloud {
         ]);
         command.env("GOOGLE_APPLICATION_CREDENTIALS", self.folder.path().join("user.json"));
         if command.get_args().any(|word| word == "create" || word == "run") {
-            command.args(["--ssh-user", "root", "--ssh-key"]).arg(self.folder.path().join("key"));
+            command.args(["--ssh-user", "root", "--ssh-key"]).arg(self.key());
         }
         command
     }
@@ -302,7 +306,9 @@ impl State {
                 Work::Delete(path) => {
                     let (kind, name) = path.split_once('/').unwrap();
                     self.requests.retain(|own, _| own != name || kind == "nodes");
-                    self.nodes.remove(name);
+                    let full = format!("{PARENT}/{path}");
+                    self.nodes
+                        .retain(|_, node| node["name"] != full && node["queuedResource"] != full);
                     self.workers.clear();
                 }
             }

@@ -103,10 +103,12 @@ pub fn text_stays_text_secrets_stay_secret_and_ctrl_c_ends_all(
     assert_eq!(output.matches("] waiting").count(), 2);
 }
 
-/// Of two ranks, the second fails, and the first does not notice.
+/// Of two ranks, the second fails, and the first does not notice. Each leaves a child in a group of
+/// its own.
 pub fn the_status_is_the_failing_ranks_after_the_last_restart(mut launch: Command) {
-    let fail = "echo run $GRADLO_RESTART_COUNT; [ ${GRADLO_PROCESS_INDEX:-$SLURM_PROCID} = 0 ] || \
-                exit 42; sleep 600";
+    // Without control groups, Slurm loses track of an orphan.
+    let fail = r#"echo run $GRADLO_RESTART_COUNT; [ "$SLURM_JOB_ID" ] || exec timeout 600 sleep 600 &
+        [ ${GRADLO_PROCESS_INDEX:-$SLURM_PROCID} = 0 ] || exit 42; sleep 600"#;
     let output = Job::start(launch.args(["--max-restarts", "1", "sh", "-c", fail])).end(42);
     assert_eq!(lines_of(1, &output), ["run 0", "run 1"]);
     assert_eq!(output.matches("process 1 has ended with status 42").count(), 2);

@@ -70,6 +70,18 @@ fn failures() {
     assert_no_job();
 }
 
+#[test]
+fn lines_show_once_and_a_launch_sees_no_files_of_the_last() {
+    let script = r"ls; touch file; printf 'a\r'; sleep 3; printf '\nb\n'; sleep 3; echo c; printf '%1500000s\n' d; echo e";
+    for script in [script, "ls; echo none"] {
+        let output =
+            Job::start(launch("-n 1 --resource node:10.77.0.2=1").args(["sh", "-c", script]))
+                .end(0);
+        let shown = String::from_iter(lines_of(0, &output).into_iter().map(str::trim));
+        assert_eq!(shown, if script.contains("none") { "none" } else { "abcde" });
+    }
+}
+
 /// The second rank's node answers late, which Ctrl-C does not wait for.
 #[test]
 fn no_rank_starts_before_all_can() {

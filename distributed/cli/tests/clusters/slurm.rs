@@ -41,6 +41,13 @@ fn failures() {
     promises::a_program_for_another_processor_is_refused(launch("-n 1"));
     Job::fails_with(launch("-n 1 --partition absent").arg("true"), "invalid partition");
     Job::fails_with(launch("-n 1 --gpus 3").arg("true"), "not available");
+    Job::fails_with(launch("-n 9").arg("true"), "more than the partition main has");
+    let lost = Job::start(launch("-n 1 --sbatch=--output=absent/%j").arg("true")).end(255);
+    assert!(lost.contains("the folder must exist"), "{lost}");
+    // The status would straddle the place at which Slurm breaks a line.
+    let long =
+        Job::start(launch("-n 1").args(["sh", "-c", r"printf 'a\n\n%981s' x; exit 42"])).end(42);
+    assert_eq!(lines_of(0, &long), ["a", "", &format!("{:>981}", "x")]);
     assert_no_job();
 }
 

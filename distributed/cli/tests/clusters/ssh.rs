@@ -110,3 +110,17 @@ fn the_folder_comes_without_what_is_ignored_and_keeps_the_results() {
         "./.gitignore ./a/.b ./link\n"
     );
 }
+
+/// A stock sshd turns logins away from the eleventh on.
+#[test]
+fn many_ranks_start_on_one_host_and_a_slow_reader_misses_nothing() {
+    let hosts = Hosts::new(1);
+    let script =
+        "case $GRADLO_PROCESS_INDEX in 0) seq 30000;; 1) sleep 1; exit 3;; *) echo ran;; esac";
+    let mut launch = hosts.launch("-n 24");
+    launch.args(["sh", "-c", script]).env("TEST_MARK", "").stdout(std::process::Stdio::piped());
+    let launcher = launch.spawn().unwrap();
+    std::thread::sleep(std::time::Duration::from_secs(15));
+    let (code, output, _) = parts(launcher.wait_with_output().unwrap());
+    assert_eq!((code, output.matches("ran").count(), lines_of(0, &output).len()), (3, 22, 30000));
+}

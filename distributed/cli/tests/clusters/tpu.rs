@@ -73,7 +73,20 @@ fn the_list_has_all_pages_and_what_waits_in_line() {
     ];
     assert_eq!(rows, [&ready[..], &["f WAITING_FOR_RESOURCES v4-8, on demand"]].concat());
     cloud.state().is_held = false;
+    // gcloud lets a queued resource and its node have different names.
     for name in ["c", "f"] {
+        let mut state = cloud.state();
+        let mut request = state.requests.remove(name).unwrap();
+        request["name"] = format!("projects/p/locations/z/queuedResources/{name}-line").into();
+        request["state"]["state"] = "ACCEPTED".into();
+        state
+            .nodes
+            .get_mut(name)
+            .into_iter()
+            .for_each(|node| node["queuedResource"] = request["name"].clone());
+        state.requests.insert(format!("{name}-line"), request);
+    }
+    for name in ["c", "f-line"] {
         succeed(&mut cloud.tpu(&format!("delete {name}")));
     }
     assert!(
@@ -110,6 +123,9 @@ fn nothing_is_ordered_for_a_program_that_cannot_run() {
     Job::fails_with(cloud.run("").arg("./absent"), "cannot run");
     Job::fails_with(cloud.run("--topology 2x2").arg("true"), "with --topology, --type is V2");
     Job::fails_with(cloud.run("--ray 127.0.0.1:9").arg("true"), "Ray at http://127.0.0.1:9");
+    Job::fails_with(cloud.run("--ssh-option Prot=22").arg("true"), "Bad configuration option");
+    succeed(shell(r#"ssh-keygen -qp -N phrase -f "$0""#).arg(cloud.key()));
+    Job::fails_with(cloud.run("").arg("true").env_remove("SSH_AUTH_SOCK"), "Run `ssh-add");
     assert_eq!(cloud.state().calls, [""; 0]);
 }
 
@@ -167,7 +183,9 @@ fn a_pod_that_someone_deletes_is_not_created_again() {
         Job::start(cloud.run("--max-restarts 3").args(["sh", "-c", "echo up; sleep 600"]));
     job.until_it_says("[0] up", 1);
     succeed(&mut cloud.tpu("delete pod"));
-    assert!(job.end(1).matches("creating the pod").count() == 1 && cloud.state().nodes.is_empty());
+    assert!(
+        job.end(255).matches("creating the pod").count() == 1 && cloud.state().nodes.is_empty()
+    );
 }
 
 #[test]

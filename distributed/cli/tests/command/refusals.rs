@@ -20,7 +20,8 @@ fn a_program_for_another_system_is_refused_by_every_back_end() {
         (&b"\xcf\xfa\xed\xfe\x0c"[..], "macOS"),
         (b"MZ\x90\0", "Windows"),
         (b"\x7fELF\x01", "64-bit"),
-        (b"", "neither"), (b"#!/bin/sh\r\n", "dos2unix"),
+        (b"", "neither"),
+        (b"#!/bin/sh\r\n", "dos2unix"),
     ] {
         std::fs::write(&file, start).unwrap();
         for place in ["-n 1", "-n 1 --slurm", "--ssh absent.invalid", "-n 1 --ray 127.0.0.1:9"] {
@@ -44,6 +45,8 @@ fn options_that_cannot_work_are_refused() {
         ("-n 1 --ray 127.0.0.1:9 --gpus 1.5", "a whole number, or a fraction of one"),
         ("-n 1 --slurm --gpus 0.5", "whole CPUs and GPUs"),
         ("-n 1 --slurm --time 1\nreboot", "on one line"),
+        ("-n 1 --slurm --sbatch=--ntasks=2", "cannot follow a job with --ntasks"),
+        ("-n 1 --slurm --sbatch=--output=%N.log", "no other pattern"),
         ("-n 1 --slurm --sbatch=--array=1-3", "cannot follow a job with --array"),
     ] {
         assert_refused(&mut gradlo(&format!("launch {options} -- true")), cause);
@@ -68,14 +71,22 @@ fn a_dry_run_shows_the_options_and_no_secret() {
 #[test]
 fn an_address_never_becomes_a_local_folder() {
     let folder = tempfile::tempdir().unwrap();
-    for option in ["--checkpoints=az://b/run", "--tensorboard=gs://b/run", "--export=s3://b/run"] {
+    for option in [
+        "--checkpoints=az://b/run",
+        "--checkpoints=s3:/b/run",
+        "--tensorboard=gs://b/run",
+        "--export=s3://b/run",
+    ] {
         let mut train = Command::new(program("train-lm"));
         train
             .args(crate::SMALL.split(' '))
             .args(["--steps=1", "--host-devices=1", option])
             .current_dir(&folder);
-        let (code, _, stderr) = parts(train.output().unwrap());
-        assert!(code == 1 && stderr.contains("gs://") && stderr.contains("s3://"), "{stderr}");
+        let (code, stdout, stderr) = parts(train.output().unwrap());
+        assert!(
+            code != 0 && stdout.is_empty() && stderr.contains("gs://") && stderr.contains("s3://"),
+            "{stderr}"
+        );
     }
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }

@@ -20,21 +20,28 @@ pub struct Rank {
     pub node: Node,
 }
 
+/// A place in a log: its bytes so far without the ends of lines, and the empty lines since the last
+/// of those. The tail and the file agree on the first, though not always on where lines end.
+type Place = (usize, usize);
+
 /// Shows each line of a log once, however often it is read from its start.
 #[derive(Default)]
 struct Log {
-    shown: usize,
+    shown: Place,
     has_started: bool,
     is_closed: bool,
 }
 
 impl Log {
-    fn offer(&mut self, rank: usize, number: usize, line: &[u8]) {
-        if number == self.shown && !self.is_closed {
-            self.shown += 1;
+    /// Takes the line at a reader's place, and moves that on.
+    fn offer(&mut self, rank: usize, place: &mut Place, line: &[u8]) {
+        let start = place.0;
+        *place = if line.is_empty() { (start, place.1 + 1) } else { (start + line.len(), 0) };
+        if *place > self.shown && !self.is_closed {
             if self.has_started {
-                output::show(rank, line, std::io::stdout());
+                output::show(rank, &line[self.shown.0.saturating_sub(start)..], std::io::stdout());
             }
+            self.shown = *place;
             self.has_started |= line.starts_with(WAITING.as_bytes());
         }
     }
@@ -80,13 +87,13 @@ pub fn follow(api: &Api, ranks: Vec<Rank>, ends: &Ends) -> Vec<String> {
 fn tail(api: &Api, rank: &Rank, log: &Mutex<Log>) {
     let (lock, mut pause) = (|| log.lock().expect("none panics"), TICK);
     while !lock().is_closed {
-        let (mut number, mut line) = (0, String::new());
+        let (mut place, mut line) = ((0, 0), String::new());
         for text in api.tail(&rank.id).into_iter().flatten() {
             for part in text.split_inclusive('\n') {
                 line += part;
                 if line.ends_with('\n') {
-                    lock().offer(rank.index, number, &line.as_bytes()[..line.len() - 1]);
-                    (number, line) = (number + 1, String::new());
+                    lock().offer(rank.index, &mut place, &line.as_bytes()[..line.len() - 1]);
+                    line.clear();
                 }
             }
         }
@@ -112,18 +119,11 @@ fn close(api: &Api, rank: &Rank, job: &Job, log: &Mutex<Log>) -> u8 {
     match api.call("GET", &path, b"") {
         Ok(file) => {
             // The tail has Python's lines, which also end at a carriage return.
-            let split = |line: Vec<u8>| {
-                Vec::from_iter(
-                    line.strip_suffix(b"\r")
-                        .unwrap_or(&line)
-                        .split(|byte| *byte == b'\r')
-                        .map(Vec::from),
-                )
-            };
-            output::lines(file)
-                .flat_map(split)
-                .enumerate()
-                .for_each(|(number, line)| log.offer(*index, number, &line));
+            let mut place = (0, 0);
+            for line in output::lines(file) {
+                let parts = line.strip_suffix(b"\r").unwrap_or(&line).split(|byte| *byte == b'\r');
+                parts.for_each(|part| log.offer(*index, &mut place, part));
+            }
         }
         Err(error) if status != LOST => {
             say(format_args!("the output of process {index} may lack its end: {error:#}"))

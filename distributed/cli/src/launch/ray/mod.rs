@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use super::interrupt;
 use super::output::say;
 use super::program::{DESCRIBE_HOST, Needs, System};
-use super::script::{RUN_ENCODED, Script};
+use super::script::{RUN_ENCODED, SWEEP, Script};
 use super::supervisor::{Backend, Ends};
 use super::task::{Meeting, Task, port, random_name};
 
@@ -112,16 +112,15 @@ impl<'a> Ray<'a> {
     /// The script is in the job's metadata, which reaches the shell in a variable. Ray logs the
     /// entrypoint, and puts `env_vars` on a command line and expands the `$` in them.
     fn job(&self, gate: &str, meeting: &Meeting, rank: usize) -> anyhow::Result<Value> {
-        let script = Script::default().code(format!(
-            "echo \"{WAITING}{DESCRIBE_HOST}\"\ngradlo_waits=0\nuntil [ -e {gate} ]; do [ \
-             $((gradlo_waits += 1)) -lt 9000 ] || exit 1; sleep 0.1; done\nunset \
-             RAY_JOB_CONFIG_JSON_ENV_VAR\n"
-        ));
-        let script = script
+        let script = Script::default()
+            .code("gradlo_run() {\n")
             .export(&meeting.variables(rank))
-            .export(&self.task.variables)
-            .code("exec </dev/null ");
-        let script = script.then(&self.package.program).arguments(self.task).encoded();
+            .export(&self.task.variables);
+        let script =
+            script.code("exec ").then(&self.package.program).arguments(self.task).code("}\n");
+        let script =
+            script.code(format!("gradlo_gate={gate}\necho \"{WAITING}{DESCRIBE_HOST}\"\n"));
+        let script = script.code(SWEEP).code(include_str!("keep.sh")).encoded();
         ensure!(script.len() < LONGEST_SCRIPT, "Ray takes about 80 kB of arguments and variables");
         let entrypoint = format!(
             r#"gradlo_script=${{RAY_JOB_CONFIG_JSON_ENV_VAR#*\"gradlo\": \"}}; gradlo_script=${{gradlo_script%%\"*}}; {RUN_ENCODED}"#
@@ -132,6 +131,7 @@ impl<'a> Ray<'a> {
             "metadata": { "gradlo": script },
             "entrypoint_num_cpus": others.remove("CPU"),
             "entrypoint_num_gpus": others.remove("GPU"),
+            "entrypoint_memory": others.remove("memory").map(|bytes| bytes as u64),
             "entrypoint_resources": others,
         }))
     }

@@ -5,12 +5,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
-use sha2::{Digest, Sha256};
 use zip::write::{SimpleFileOptions, ZipWriter};
 
 use super::api::{self, Api};
 use crate::launch::script::Script;
-use crate::launch::task::Task;
+use crate::launch::task::{Task, random_name};
 
 /// The most that Ray takes.
 const LIMIT: usize = 100 << 20;
@@ -51,7 +50,8 @@ impl Package {
         let len = zip.finish().context(TOO_LARGE)?.position() as usize;
         bytes.truncate(len);
         Ok(Self {
-            name: format!("_ray_pkg_{}.zip", hex::encode(&Sha256::digest(&bytes)[..16])),
+            // Jobs with packages of one name share a folder, and would see each other's files.
+            name: format!("_ray_pkg_{}.zip", random_name()),
             bytes,
             program,
         })

@@ -63,22 +63,30 @@ impl SlurmArgs {
         ];
         let valued =
             valued.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
-        let options: Vec<_> =
-            valued.chain(["--requeue".into()]).chain(self.sbatch.clone()).collect();
-        for option in &options {
+        for option in &self.sbatch {
             ensure!(
-                option.starts_with("--") && option.len() > 2 && !option.contains(char::is_control),
-                "{option:?} is no option of sbatch: write one as --NAME or --NAME=VALUE, on one \
-                 line"
+                option.starts_with("--") && option.len() > 2,
+                "{option:?} is no option of sbatch: write one as --NAME or --NAME=VALUE"
             );
             let name = option.split('=').next().unwrap_or_default();
             ensure!(
-                !["--wrap", "--array", "--wait", "--export", "--clusters", "--error"]
+                !["--wrap", "--array", "--wait", "--export", "--clusters", "--error", "--ntasks"]
                     .contains(&name),
                 "the launcher cannot follow a job with {name}. Change the script of --dry-run, \
                  and submit that"
             );
+            let mut patterns = option.split('%').skip(1).filter(|_| name == "--output");
+            ensure!(
+                patterns.all(|rest| rest.starts_with(['j', 'u', 'x'])),
+                "the launcher finds an output whose name has %j, %u or %x, and no other pattern"
+            );
         }
+        let options: Vec<_> =
+            valued.chain(["--requeue".into()]).chain(self.sbatch.clone()).collect();
+        ensure!(
+            !options.concat().contains(char::is_control),
+            "an option of sbatch must be on one line"
+        );
         Ok(options)
     }
 }
@@ -111,8 +119,8 @@ pub fn script(task: &Task, options: &[String]) -> Script {
     }
     let rank =
         rank.export(plain).code("exec ").word(task.program.here()).arguments(task).code(format!(
-            ") </dev/null\nstatus=$?\necho \"{ENDED}$status\"\n# The others get a moment to end \
-             by themselves.\n[ $status = 0 ] || sleep {}\nexit $status\n",
+            ") </dev/null\nstatus=$?\necho\necho \"{ENDED}$status\"\n# The others get a moment to \
+             end by themselves.\n[ $status = 0 ] || sleep {}\nexit $status\n",
             GRACE.as_secs()
         ));
     let is_unused =

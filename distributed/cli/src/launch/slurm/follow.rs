@@ -1,5 +1,6 @@
 //! Follows a submitted job: its state from `scontrol`, and its output from its file.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Seek, SeekFrom};
@@ -8,7 +9,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use super::batch::STARTED;
-use crate::launch::output::{self, say};
+use crate::launch::interrupt;
+use crate::launch::output::{self, ENDED, say};
 use crate::launch::supervisor::{LOST, TERMINATED};
 use crate::launch::tool::{self, Wait};
 
@@ -25,6 +27,9 @@ const FINAL: [&str; 10] = [
     "TIMEOUT",
     FORGOTTEN,
 ];
+/// Why a job would wait for ever.
+const HOPELESS: [&str; 4] =
+    ["BadConstraints", "PartitionConfig", "PartitionNodeLimit", "PartitionTimeLimit"];
 const FORGOTTEN: &str = "unknown to Slurm";
 
 /// What `scontrol show job` prints.
@@ -69,6 +74,9 @@ pub struct Follower {
     output: Option<(PathBuf, u64)>,
     /// The ranks that have ended in the latest run, with their statuses.
     ended: Vec<(usize, u8)>,
+    /// The ranks whose latest line is empty, and is held back. The script puts one before the
+    /// status, so that Slurm never breaks that.
+    blank: HashSet<usize>,
 }
 
 impl Follower {
@@ -80,7 +88,24 @@ impl Follower {
             let earlier = path.metadata().ok().filter(|_| !is_own).map_or(0, |file| file.len());
             (path, earlier)
         });
-        Self { id: id.into(), ranks, output, ended: Vec::new() }
+        Self { id: id.into(), ranks, output, ended: Vec::new(), blank: HashSet::new() }
+    }
+
+    /// Waits a moment for the scheduler's first word. With several partitions, that is about one.
+    pub fn check_can_start(&self) -> anyhow::Result<()> {
+        for _ in 0..20 {
+            let Some(job) = Description::of(&self.id) else { break };
+            let [state, reason, partition] =
+                ["JobState", "Reason", "Partition"].map(|name| job.word(name).unwrap_or_default());
+            anyhow::ensure!(
+                !HOPELESS.contains(&&reason[..]) || partition.contains(','),
+                "the job asks for more than the partition {partition} has or allows ({reason})"
+            );
+            if state != "PENDING" || reason != "None" || interrupt::pause(3 * TICK).is_err() {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Returns the status of each rank in the order of their ends, and whether the job was
@@ -129,6 +154,20 @@ impl Follower {
         if others != 0 {
             say(format_args!("job {} is {state}", self.id));
         }
+        if let Some((path, _)) =
+            self.output.as_ref().filter(|(path, _)| !path.exists() && state != "CANCELLED")
+        {
+            say(format_args!(
+                "its output {} is not there: the folder must exist, on all nodes too",
+                path.display()
+            ));
+        }
+        if self.ended.len() == self.ranks
+            && self.ended.iter().all(|ended| ended.1 == 0)
+            && state == "FAILED"
+        {
+            self.ended.clear();
+        }
         let silent =
             (0..self.ranks).filter(|rank| !self.ended.iter().any(|ended| ended.0 == *rank));
         let silent: Vec<_> = silent.map(|rank| (rank, others)).collect();
@@ -160,7 +199,12 @@ impl Follower {
         });
         match labelled {
             Some((rank, text)) => {
-                if let Some(status) = output::show_or_status(rank, text, std::io::stdout()) {
+                if self.blank.remove(&rank) && !text.starts_with(ENDED.as_bytes()) {
+                    output::show(rank, b"", std::io::stdout());
+                }
+                if text.is_empty() {
+                    self.blank.insert(rank);
+                } else if let Some(status) = output::show_or_status(rank, text, std::io::stdout()) {
                     self.ended.retain(|ended| ended.0 != rank);
                     self.ended.push((rank, status));
                 }

@@ -79,6 +79,9 @@ impl Backend for Slurm<'_> {
     fn start(&mut self, restarts: usize, ends: Ends) -> anyhow::Result<usize> {
         self.check_nodes()?;
         let mut sbatch = tool::command("sbatch");
+        for name in ["SBATCH_ARRAY_INX", "SBATCH_ERROR", "SBATCH_OUTPUT", "SBATCH_WAIT"] {
+            sbatch.env_remove(name);
+        }
         // On the command line they also win over the SBATCH_* variables.
         sbatch.args(["--parsable", "--export=ALL"]).args(&self.options);
         sbatch
@@ -98,6 +101,7 @@ impl Backend for Slurm<'_> {
             .into();
         ensure!(self.id.parse::<u32>().is_ok(), "sbatch has given no job's number, but {answer:?}");
         let follower = Follower::new(&self.id, self.processes);
+        follower.check_can_start().inspect_err(|_| self.signal(Signal::TERM))?;
         self.follower = Some(std::thread::spawn(move || {
             let (statuses, was_cancelled) = follower.run();
             statuses.into_iter().for_each(|(rank, status)| ends.report(rank, status));
@@ -106,16 +110,15 @@ impl Backend for Slurm<'_> {
         Ok(self.processes)
     }
 
-    /// Cancelling sends SIGTERM, and SIGKILL after the cluster's `KillWait`.
+    /// Cancelling sends SIGTERM, and SIGKILL after the cluster's `KillWait`. Nothing hastens that.
     fn signal(&mut self, signal: Signal) {
         let mut scancel = tool::command("scancel");
-        if signal == Signal::KILL || interrupt::is_users(signal) {
+        if interrupt::is_users(signal) {
             scancel.arg(format!("--signal={}", signal.as_raw()));
         }
-        if let Err(error) =
-            tool::call(scancel.args(["--quiet", &self.id]), Wait::ToTheEnd, |_| Ok(()))
-        {
-            say(error);
+        match tool::call(scancel.arg(&self.id), Wait::ToTheEnd, |_| Ok(())) {
+            Err(error) if !error.to_string().contains("already completing") => say(error),
+            _ => {}
         }
     }
 

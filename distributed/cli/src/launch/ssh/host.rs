@@ -34,15 +34,15 @@ pub struct Report {
 }
 
 impl Host {
-    /// Runs the script that is the first line of its input, after `wrapper`. The command is one
+    /// Runs the script that is the first line of its input. The command is one
     /// that every login shell reads alike.
-    pub fn shell(&self, wrapper: &str) -> Command {
+    pub fn shell(&self) -> Command {
         let mut ssh = tool::command("ssh");
         for option in self.options.iter().cloned().chain(OPTIONS.map(Into::into)) {
             ssh.arg("-o").arg(option);
         }
         ssh.args(["-T", "--", &self.name]);
-        ssh.arg(format!("exec {wrapper} sh -c 'read -r gradlo_script && {RUN_ENCODED}'"));
+        ssh.arg(format!("exec sh -c 'read -r gradlo_script && {RUN_ENCODED}'"));
         ssh
     }
 
@@ -51,15 +51,26 @@ impl Host {
     pub fn call(
         &self,
         script: &Script,
-        feed: impl FnOnce(&mut ChildStdin) -> io::Result<()> + Send,
+        feed: impl Fn(&mut ChildStdin) -> io::Result<()> + Sync,
     ) -> anyhow::Result<Vec<String>> {
         let feed = |input: &mut ChildStdin| {
             writeln!(input, "{}", script.encoded()).and_then(|()| feed(input))
         };
-        let output = tool::call(&mut self.shell(""), Wait::UntilInterrupted, feed);
+        let output =
+            despite_crowding(|| tool::call(&mut self.shell(), Wait::UntilInterrupted, feed));
         let output = output.with_context(|| format!("ssh {}", self.name))?;
         let output = String::from_utf8_lossy(&output);
         Ok(output.lines().filter_map(|line| Some(line.split_once("gradlo: ")?.1.into())).collect())
+    }
+
+    /// Fails for options that `ssh` does not take. It connects to nothing.
+    #[cfg(feature = "tpu")]
+    pub fn check_options(options: &[OsString]) -> anyhow::Result<()> {
+        let mut ssh = tool::command("ssh");
+        options.iter().for_each(|option| _ = ssh.arg("-o").arg(option));
+        tool::call(ssh.args(["-G", "localhost"]), Wait::ToTheEnd, |_| Ok(()))
+            .map(drop)
+            .context("ssh")
     }
 
     /// It has `patience` to come up.
@@ -106,13 +117,33 @@ impl Host {
     }
 }
 
-/// Does some work for all hosts at once.
-pub fn on_all<T: Send>(
-    hosts: &[Host],
-    work: impl Fn(&Host) -> anyhow::Result<T> + Sync,
+/// An sshd turns some connections away while more than ten are logging in. They are tried again.
+pub fn despite_crowding<T>(connect: impl Fn() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    let is_turned_away = |it: &Complaint| {
+        it.status == Some(LOST.into())
+            && ["Connection closed by", "Connection reset"]
+                .iter()
+                .any(|sign| it.text.contains(sign))
+    };
+    let mut tries = 0;
+    loop {
+        match connect() {
+            Err(error) if tries < 7 && error.downcast_ref().is_some_and(is_turned_away) => {
+                interrupt::pause(Duration::from_millis(200 << tries))?;
+                tries += 1;
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Does some work for all hosts or ranks at once.
+pub fn on_all<I: Sync, T: Send>(
+    all: &[I],
+    work: impl Fn(&I) -> anyhow::Result<T> + Sync,
 ) -> anyhow::Result<Vec<T>> {
     std::thread::scope(|scope| {
-        let threads: Vec<_> = hosts.iter().map(|host| scope.spawn(|| work(host))).collect();
+        let threads: Vec<_> = all.iter().map(|one| scope.spawn(|| work(one))).collect();
         threads.into_iter().map(|thread| thread.join().expect("it does not panic")).collect()
     })
 }

@@ -65,9 +65,9 @@ impl Parcel {
         if let Some((archive, folder)) = &self.workdir {
             let unpack = Script::default().code(format!("tar -xpof -\nrm {LAST}"));
             // Each host reads it from its start.
-            let mut archive = File::open(format!("/proc/self/fd/{}", archive.as_raw_fd()))?;
+            let archive = format!("/proc/self/fd/{}", archive.as_raw_fd());
             fill(host, &format!("\"$HOME\"/{folder}"), &unpack, |input| {
-                io::copy(&mut archive, input).map(drop)
+                io::copy(&mut File::open(&archive)?, input).map(drop)
             })?;
         }
         Ok(())
@@ -79,7 +79,7 @@ fn fill(
     host: &Host,
     folder: &str,
     script: &Script,
-    feed: impl FnOnce(&mut std::process::ChildStdin) -> io::Result<()> + Send,
+    feed: impl Fn(&mut std::process::ChildStdin) -> io::Result<()> + Sync,
 ) -> anyhow::Result<()> {
     let named = Script::default().code(format!("set -e\numask 077\nfolder={folder}\n"));
     let look = named
