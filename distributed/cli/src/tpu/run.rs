@@ -213,7 +213,7 @@ fn join(ray: &mut Ray, hosts: &[Host], resource: &str, head: Option<String>) -> 
     let script = settings.into_iter().fold(Script::default(), set).code(include_str!("join.sh"));
     let is_worker = |node: &crate::launch::ray::Node| node.resources_total.contains_key(resource);
     ssh::on_all(hosts, |host| {
-        let address = host.report(BOOT)?.address;
+        let address = host.report(&Script::default(), BOOT)?.address;
         if !nodes.iter().any(|node| is_worker(node) && node.node_ip == address) {
             host.call(&script, |_| Ok(())).context("a worker cannot join Ray")?;
         }

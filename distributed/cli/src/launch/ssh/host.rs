@@ -31,6 +31,8 @@ pub struct Host {
 pub struct Report {
     pub system: System,
     pub address: String,
+    /// The answers to the caller's own questions.
+    pub answers: Vec<String>,
 }
 
 impl Host {
@@ -73,12 +75,12 @@ impl Host {
             .context("ssh")
     }
 
-    /// It has `patience` to come up.
-    pub fn report(&self, patience: Duration) -> anyhow::Result<Report> {
+    /// It has `patience` to come up. `questions` share the connection, since each takes its time.
+    pub fn report(&self, questions: &Script, patience: Duration) -> anyhow::Result<Report> {
         let script = format!(
             "echo \"gradlo: {DESCRIBE_HOST}\"\necho \"gradlo: $(uname -n) $SSH_CONNECTION\""
         );
-        let (script, start, mut has_said) = (Script::default().code(script), Instant::now(), false);
+        let (script, start, mut has_said) = (questions.clone().code(script), Instant::now(), false);
         let is_unreachable = |error: &anyhow::Error| {
             error.downcast_ref::<Complaint>().is_some_and(|it| it.status == Some(LOST.into()))
         };
@@ -102,7 +104,7 @@ impl Host {
                 lines => break lines?,
             }
         };
-        let [.., system, names] = &lines[..] else {
+        let [answers @ .., system, names] = &lines[..] else {
             anyhow::bail!("{} has run no command of ours", self.name)
         };
         // Its host name, the client's address and port, and its own.
@@ -112,6 +114,7 @@ impl Host {
         let address = names.get(3).filter(is_shared).unwrap_or(&names[0]);
         Ok(Report {
             system: System::parse(system),
+            answers: answers.into(),
             address: self.address.clone().unwrap_or(address.to_string()),
         })
     }

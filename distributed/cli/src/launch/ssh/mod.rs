@@ -50,15 +50,17 @@ impl Backend for Ssh<'_> {
             "{processes} processes do not divide among {hosts} hosts"
         );
         let (needs, parcel, patience) = (&self.needs, &self.parcel, self.patience[restarts.min(1)]);
-        let addresses = on_all(&self.hosts, |host| {
-            let report = host.report(patience)?;
-            needs.check(&host.name, &report.system).map(|()| report.address)
+        let reports = on_all(&self.hosts, |host| {
+            let report = host.report(&parcel.questions(), patience)?;
+            needs.check(&host.name, &report.system).map(|()| report)
         })?;
-        on_all(&self.hosts, |host| parcel.deliver(host))?;
+        on_all(&Vec::from_iter(self.hosts.iter().zip(&reports)), |(host, report)| {
+            parcel.deliver(host, &report.answers)
+        })?;
         if let Some(folder) = parcel.workdir().filter(|_| restarts == 0) {
             say(format_args!("the job runs in ~/{folder} on each host, which stays there"));
         }
-        let meeting = Meeting::new(&addresses[0], port(), processes, restarts);
+        let meeting = Meeting::new(&reports[0].address, port(), processes, restarts);
         let ranks = on_all(&Vec::from_iter(0..processes), |&rank| {
             let run = parcel
                 .enter(self.task)

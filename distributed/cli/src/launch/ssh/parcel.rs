@@ -53,8 +53,20 @@ impl Parcel {
         .code("\n")
     }
 
-    pub fn deliver(&self, host: &Host) -> anyhow::Result<()> {
-        if let Some((Copy { name, bytes }, hash)) = &self.program {
+    /// Asks a host which of the two it has already.
+    pub fn questions(&self) -> Script {
+        let program = self.program.iter().map(|(_, hash)| (format!("{PROGRAMS}/{hash}"), hash));
+        let workdir =
+            self.workdir.iter().map(|(_, folder)| (format!("\"$HOME\"/{folder}"), folder));
+        let ask =
+            |(path, name)| format!("[ -d {path} ] && touch {path} && echo 'gradlo: {name}'\n");
+        Script::default().code(String::from_iter(program.chain(workdir).map(ask)))
+    }
+
+    pub fn deliver(&self, host: &Host, answers: &[String]) -> anyhow::Result<()> {
+        if let Some((Copy { name, bytes }, hash)) =
+            self.program.as_ref().filter(|it| !answers.contains(&it.1))
+        {
             let write = Script::default().code("file=./").word(name).code(format!(
                 "\ncat >\"$file\"\nchmod 700 \"$file\"\n[ $(wc -c <\"$file\") = {} ]\nfind .. \
                  -mindepth 1 -maxdepth 1 -mtime +7 -exec rm -rf {{}} + || :",
@@ -62,7 +74,8 @@ impl Parcel {
             ));
             fill(host, &format!("{PROGRAMS}/{hash}"), &write, |input| input.write_all(bytes))?;
         }
-        if let Some((archive, folder)) = &self.workdir {
+        if let Some((archive, folder)) = self.workdir.as_ref().filter(|it| !answers.contains(&it.1))
+        {
             let unpack = Script::default().code(format!("tar -xpof -\nrm {LAST}"));
             // Each host reads it from its start.
             let archive = format!("/proc/self/fd/{}", archive.as_raw_fd());
@@ -74,25 +87,22 @@ impl Parcel {
     }
 }
 
-/// Unless the host has the folder, runs `script` in a new private one, which then gets that name.
+/// Runs `script` in a new private folder, which then gets its name unless another has that by now.
 fn fill(
     host: &Host,
     folder: &str,
     script: &Script,
     feed: impl Fn(&mut std::process::ChildStdin) -> io::Result<()> + Sync,
 ) -> anyhow::Result<()> {
-    let named = Script::default().code(format!("set -e\numask 077\nfolder={folder}\n"));
-    let look = named
-        .clone()
-        .code("if [ -d \"$folder\" ]; then touch \"$folder\"; echo 'gradlo: there'; fi");
-    if host.call(&look, |_| Ok(()))?.is_empty() {
-        let start = "mkdir -p \"${folder%/*}\"\nnew=$(mktemp -d \"$folder.XXXXXX\")\ntrap 'rm -rf \
-                     \"$new\"' EXIT\ncd \"$new\"\n";
-        let end = "\nmv -T \"$new\" \"$folder\" 2>/dev/null || [ -d \"$folder\" ]";
-        host.call(&named.code(start).then(script).code(end), feed)
-            .context("cannot copy the job")?;
-    }
-    Ok(())
+    let start = format!(
+        r#"set -e; umask 077; folder={folder}
+        mkdir -p "${{folder%/*}}"; new=$(mktemp -d "$folder.XXXXXX"); trap 'rm -rf "$new"' EXIT; cd "$new"
+        "#
+    );
+    let end = "\nmv -T \"$new\" \"$folder\" 2>/dev/null || [ -d \"$folder\" ]";
+    host.call(&Script::default().code(start).then(script).code(end), feed)
+        .map(drop)
+        .context("cannot copy the job")
 }
 
 fn archive(task: &Task) -> anyhow::Result<File> {
