@@ -38,7 +38,7 @@ pub struct Launch {
     #[arg(long, value_name = "HOST,…", value_delimiter = ',', group = "cluster")]
     ssh: Vec<String>,
     /// An option for `ssh -o`, such as Port=2222
-    #[arg(long, value_name = "OPTION", requires = "ssh")]
+    #[arg(long, value_name = "OPTION", requires = "ssh", conflicts_with = "scheduler")]
     ssh_option: Vec<OsString>,
     /// How long a restart waits for lost hosts or nodes to be replaced
     #[arg(long, value_name = "SECONDS", default_value_t = 300)]
@@ -53,7 +53,7 @@ pub struct Launch {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "What each process gets, on Ray or Slurm")]
-#[group(requires = "scheduler", multiple = true)]
+#[group(requires = "scheduler", conflicts_with = "ssh", multiple = true)]
 pub struct Resources {
     /// CPUs [default on Ray: 1, unless anything else is asked for]
     #[arg(long, value_name = "N", visible_alias = "cpus-per-task", value_parser = amount)]

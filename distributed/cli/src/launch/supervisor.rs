@@ -46,17 +46,20 @@ pub trait Backend {
 
 /// Takes the status of each rank.
 #[derive(Clone)]
-pub struct Ends(Sender<Event>);
+pub struct Ends {
+    sender: Sender<Event>,
+    restarts: usize,
+}
 
 impl Ends {
     pub fn report(&self, rank: usize, code: u8) {
-        let _ = self.0.send(Event::Ended { rank, code });
+        let _ = self.sender.send(Event::Ended { restarts: self.restarts, rank, code });
     }
 }
 
 enum Event {
     Signal(Signal),
-    Ended { rank: usize, code: u8 },
+    Ended { restarts: usize, rank: usize, code: u8 },
 }
 
 #[derive(Default)]
@@ -69,37 +72,47 @@ struct Outcome {
 /// Returns the status of the rank that failed first, in the last run.
 pub fn run(backend: &mut dyn Backend, max_restarts: usize) -> anyhow::Result<u8> {
     let (sender, events) = mpsc::channel();
-    let ends = Ends(sender.clone());
+    let ends = sender.clone();
     interrupt::listen(move |signal| _ = sender.send(Event::Signal(signal)))?;
     let (mut restarts, mut failures) = (0, 0);
     loop {
-        let ranks = backend.start(restarts, ends.clone())?;
-        let Outcome { failure, statuses } = watch(backend, &events, ranks)?;
-        let finished = backend.finish();
-        let Some((rank, code)) = failure else { return Ok(0) };
-        let signal = signal_hook::low_level::signal_name(i32::from(code) - 128);
-        let how = signal.map(|name| format!(" ({name})")).unwrap_or_default();
-        say(match code {
-            ENDED_BY_PEER => format!("the job has failed, with status {code}"),
-            _ => format!("process {rank} has ended with status {code}{how}"),
-        });
-        if interrupt::check().is_err() || finished.inspect_err(|error| say(error)).is_err() {
-            return Ok(code);
-        }
-        let Ok(was_preempted) =
-            backend.was_preempted(&statuses).inspect_err(|error| say(format_args!("{error:#}")))
-        else {
-            return Ok(code);
+        // A host that is being taken away may still answer when the job starts again.
+        let may_try_again = restarts > 0 && failures < max_restarts;
+        let was_preempted = match backend.start(restarts, Ends { sender: ends.clone(), restarts }) {
+            Err(error) if may_try_again && interrupt::check().is_ok() => {
+                say(format_args!("{error:#}"));
+                false
+            }
+            started => {
+                let Outcome { failure, statuses } = watch(backend, &events, started?, restarts)?;
+                let finished = backend.finish();
+                let Some((rank, code)) = failure else { return Ok(0) };
+                say(blame(rank, code));
+                if interrupt::check().is_err() {
+                    return Ok(code);
+                }
+                let was_preempted = finished.and_then(|()| backend.was_preempted(&statuses));
+                match was_preempted.inspect_err(|error| say(format_args!("{error:#}"))) {
+                    Ok(was_preempted) if was_preempted || failures < max_restarts => was_preempted,
+                    _ => return Ok(code),
+                }
+            }
         };
         if !was_preempted {
             failures += 1;
-            if failures > max_restarts {
-                return Ok(code);
-            }
             say(format_args!("starting the job again ({failures} of {max_restarts})"));
         }
         interrupt::pause(Duration::from_secs(1))?;
         restarts += 1;
+    }
+}
+
+fn blame(rank: usize, code: u8) -> String {
+    let signal = signal_hook::low_level::signal_name(i32::from(code) - 128);
+    let how = signal.map(|name| format!(" ({name})")).unwrap_or_default();
+    match code {
+        ENDED_BY_PEER => format!("the job has failed, with status {code}"),
+        _ => format!("process {rank} has ended with status {code}{how}"),
     }
 }
 
@@ -108,6 +121,7 @@ fn watch(
     backend: &mut dyn Backend,
     events: &Receiver<Event>,
     ranks: usize,
+    run: usize,
 ) -> anyhow::Result<Outcome> {
     let (mut outcome, mut next, mut is_ending) = (Outcome::default(), None::<Instant>, false);
     let mut interrupts = 0;
@@ -124,7 +138,9 @@ fn watch(
                 }
                 backend.signal(if interrupts > 1 { Signal::KILL } else { signal });
             }
-            Ok(Event::Ended { rank, code }) => {
+            // It is left from a start that has failed.
+            Ok(Event::Ended { restarts, .. }) if restarts != run => {}
+            Ok(Event::Ended { rank, code, .. }) => {
                 outcome.statuses.push(code);
                 // One that has ended for another's sake is not to blame.
                 let is_ours = is_ending && [TERMINATED, KILLED].contains(&code);

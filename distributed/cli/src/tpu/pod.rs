@@ -26,6 +26,8 @@ pub struct Pod<'a> {
     maker: String,
     /// Whether a creation has been sent, whatever came of it.
     pub has_ordered: bool,
+    /// If it is absent all the same, someone else has deleted it.
+    was_ready: bool,
     /// The operation of a creation that is under way.
     creation: Option<String>,
 }
@@ -117,7 +119,7 @@ impl<'a> Pod<'a> {
         order
             .iter_mut()
             .for_each(|order| _ = order.node.labels.insert(MAKER.into(), maker.clone()));
-        Ok(Self { api, name, order, maker, has_ordered: false, creation: None })
+        Ok(Self { api, name, order, maker, has_ordered: false, was_ready: false, creation: None })
     }
 
     /// A node's queued resource counts only if it asks for no other node.
@@ -183,11 +185,14 @@ impl<'a> Pod<'a> {
             match (found.phase(), &self.creation) {
                 _ if created.is_err() => {}
                 (Phase::Ready, _) => {
-                    self.creation = None;
+                    (self.creation, self.was_ready) = (None, true);
                     return found.node.context("a ready pod has a node");
                 }
                 (Phase::Absent, None) => {
-                    ensure!(std::mem::take(&mut may_create), "the pod {name} has been deleted");
+                    ensure!(
+                        std::mem::take(&mut may_create) && !self.was_ready,
+                        "the pod {name} has been deleted"
+                    );
                     created = self.create();
                 }
                 (Phase::Preempted, _) if self.is_own(&found) => {
@@ -239,7 +244,7 @@ impl<'a> Pod<'a> {
             let is_there = found.phase() != Phase::Absent && (!only_own || self.is_own(&found));
             if !is_there && (self.creation.is_none() || has_said) {
                 has_said.then(|| say(format_args!("the pod {name} is deleted")));
-                self.creation = None;
+                (self.creation, self.was_ready) = (None, false);
                 return Ok(());
             }
             if is_there && !std::mem::replace(&mut has_said, true) {

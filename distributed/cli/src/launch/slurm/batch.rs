@@ -13,7 +13,7 @@ pub const STARTED: &str = "gradlo: the job starts";
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Slurm")]
-#[group(requires = "slurm", multiple = true)]
+#[group(requires = "slurm", conflicts_with_all = ["ray", "ssh"], multiple = true)]
 pub struct SlurmArgs {
     /// The partition
     #[arg(long, value_name = "NAME")]
