@@ -32,14 +32,14 @@
 
 pub use gradlo_core::{
     At, Axes, Borrowed, ByPath, Collectives, Compiled, ConvOptions, Cost, DType, Device, Element,
-    Ellipsis, Error, ErrorKind, Indices, Interpolation, Jit, KeepDims, LocalShard, Loss, MapAxes,
-    Mesh, NewAxis, Operand, Options, PadMode, Padding, Param, Platform, Pullback, Result, Rng,
-    Runtime, Select, Side, Sizes, Spec, Step, Tensor, Tree, Triangle, Values, Weights, axis_index,
-    barrier, bf16, broadcast, cond, custom_jvp, custom_vjp, device_count, devices, einsum,
-    eval_shape, f16, find_nans, gather, grad, hessian, init, jacfwd, jacrev, jit, jvp,
-    local_device_count, local_devices, process_count, process_index, remat, scan, scan_reverse,
-    signature, test_devices, tree, value_and_grad, vjp, vmap, vmap_along, while_loop,
-    without_deadline,
+    Ellipsis, Error, ErrorKind, Indices, Interpolation, Jit, KeepDims, Kernel, KernelCall,
+    LocalShard, Loss, MapAxes, Mesh, NewAxis, Operand, Options, PadMode, Padding, Param, Platform,
+    Profile, Pullback, Result, Rng, Runtime, Select, Side, Sizes, Spec, Step, Tensor, Tree,
+    Triangle, Values, Weights, axis_index, barrier, bf16, broadcast, cond, custom_jvp, custom_vjp,
+    device_count, devices, einsum, eval_shape, f16, find_nans, gather, grad, hessian, init, jacfwd,
+    jacrev, jit, jvp, local_device_count, local_devices, process_count, process_index, profile,
+    remat, scan, scan_reverse, signature, test_devices, tree, value_and_grad, vjp, vmap,
+    vmap_along, while_loop, without_deadline,
 };
 pub use gradlo_distributed::{fully_shard, pmap, replicate, shard_map};
 #[doc(inline)]

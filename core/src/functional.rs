@@ -4,7 +4,10 @@ use crate::error::OrPanic;
 use crate::graph::{self, Fusion, fused};
 use crate::mesh::AxisSet;
 use crate::ops::{self, Fixed};
-pub use crate::ops::{cross_entropy, dense, dense_transposed};
+pub use crate::ops::{
+    Attend, cross_entropy, dense, dense_transposed, gelu_tanh, moments, normalized, normalized_by,
+    rescaled, silu,
+};
 use crate::tensor::Data;
 use crate::{Param, Tensor, Tree};
 

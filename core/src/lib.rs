@@ -12,9 +12,11 @@ pub mod functional;
 mod graph;
 mod hosts;
 mod jit;
+mod kernel;
 pub mod machine;
 mod mesh;
 mod ops;
+mod profile;
 mod random;
 mod runtime;
 mod shape;
@@ -32,11 +34,13 @@ pub use graph::find_nans;
 pub use half::{bf16, f16};
 pub use hosts::{barrier, broadcast, gather, without_deadline};
 pub use jit::{Compiled, Cost, Jit, Spec, jit, layout, signature};
+pub use kernel::{Kernel, KernelCall};
 pub use mesh::Mesh;
 pub use ops::{
     At, Collectives, ConvOptions, Ellipsis, Indices, Interpolation, NewAxis, Operand, PadMode,
     Padding, Side, Sizes, Step, Triangle, axis_index, einsum,
 };
+pub use profile::{Profile, profile};
 pub use random::Rng;
 pub use runtime::{
     Device, Options, Platform, Runtime, device_count, devices, init, local_device_count,

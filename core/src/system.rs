@@ -1,5 +1,5 @@
-//! What gradlo asks of the C library: of its allocator, from which XLA takes the buffers of each
-//! run, of files in memory, and of the end of the process.
+//! What gradlo asks of the C library: of its allocator, of files in memory, and of the end of the
+//! process.
 
 #![allow(unsafe_code)]
 
@@ -11,22 +11,12 @@ use gradlo_job::Job;
 
 use crate::cache::lock;
 
-/// Has glibc reuse freed buffers of up to 32 MiB. Left alone it hands them back to the system, and
-/// faulting them in again can take several times as long as an operation on them.
-///
-/// A user who has tuned the allocator keeps their settings.
-pub(crate) fn keep_freed_memory() {
+/// Hands the heap's free pages back. The compiler leaves many, which large buffers would not reuse.
+pub(crate) fn return_freed_memory() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    if ["MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES"]
-        .iter()
-        .all(|name| std::env::var_os(name).is_none())
-    {
-        // SAFETY: the call takes no pointers and locks the allocator. It only moves two thresholds,
-        // which `free` also moves while other threads allocate.
-        unsafe {
-            libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
-            libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
-        }
+    // SAFETY: the call takes no pointers, and locks the allocator.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }
 

@@ -1,8 +1,8 @@
 //! Activation functions, beyond the `relu`, `sigmoid`, `tanh` and `softmax` of every tensor.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use std::f64::consts::FRAC_1_SQRT_2;
 
-use gradlo_core::functional::{type_of, widened};
+use gradlo_core::functional::{self, type_of, widened};
 use gradlo_core::{Tensor, Tree, one_program};
 
 macro_rules! activations {
@@ -35,9 +35,9 @@ activations! {
     /// x · Φ(x), with the normal distribution's Φ.
     gelu(): |x| 0.5 * x * (1 + (x * FRAC_1_SQRT_2).erf());
     /// The approximation of [`gelu`](Self::gelu) by tanh, as in GPT-2 and JAX.
-    gelu_tanh(): |x| 0.5 * x * (1 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh());
+    gelu_tanh(): |x| functional::gelu_tanh(x);
     /// x · sigmoid(x), also called swish.
-    silu(): |x| x * x.sigmoid();
+    silu(): |x| functional::silu(x);
     /// x where it is positive, and `slope` · x elsewhere.
     leaky_relu(slope): |x| x.greater(0).select(x, x * slope);
     /// x where it is positive, and `alpha` · (eˣ − 1) elsewhere.

@@ -1,11 +1,11 @@
 //! The norm that takes its statistics from the batch.
 
-use gradlo_core::functional::{BatchDevices, type_of, widened};
+use gradlo_core::functional::{BatchDevices, moments, rescaled, type_of, widened};
 use gradlo_core::{Param, Tensor, Tree, one_program};
 
 use crate::Mode;
 use crate::mode::Slot;
-use crate::norm::{check, identity, scaled};
+use crate::norm::{check, identity, pooled};
 
 /// `(x − mean) / √(variance + epsilon) · weight + bias` for each channel of `[batch, …, channels]`.
 ///
@@ -72,7 +72,8 @@ impl BatchNorm {
                 None => [&self.running_mean, &self.running_var].map(|x| x.cast(wide.dtype())),
             };
             let gain = (variance + self.epsilon).rsqrt() * self.weight.cast(wide.dtype());
-            scaled(&(wide - mean), &gain, Some(&self.bias)).cast(x.dtype())
+            let bias = self.bias.cast(wide.dtype());
+            rescaled(&as_rows(&wide), [&mean, &gain, &bias]).reshape(x.shape()).cast(x.dtype())
         })
     }
 
@@ -87,9 +88,8 @@ impl BatchNorm {
              larger batch, or Mode::eval()",
             type_of(x)
         );
-        let axes: Vec<_> = (0..x.ndim() as isize - 1).collect();
-        let mean = devices.mean(&x.mean_along(&axes[..]));
-        let variance = devices.mean(&(x - &mean).square().mean_along(&axes[..]));
+        let own = moments(&as_rows(x)).map(|of_channels| of_channels.squeeze(0));
+        let [mean, variance] = pooled(own, |x| devices.mean(x));
         for (old, new) in
             running.iter_mut().zip([mean.clone(), &variance * (count / (count - 1.0))])
         {
@@ -100,4 +100,10 @@ impl BatchNorm {
         }
         [mean, variance]
     }
+}
+
+/// As `[1, rows, channels]`.
+fn as_rows(x: &Tensor) -> Tensor {
+    let (&channels, leading) = x.shape().split_last().expect("it has channels");
+    x.reshape([1, leading.iter().product(), channels])
 }

@@ -1,6 +1,8 @@
 //! Norms that treat each example alone. They compute in at least f32, and return the input's dtype.
 
-use gradlo_core::functional::{Shard, type_of, widened};
+use gradlo_core::functional::{
+    Shard, moments, normalized, normalized_by, rescaled, type_of, widened,
+};
 use gradlo_core::{KeepDims, Param, Tensor, Tree, one_program};
 
 /// What [`LayerNorm`] and [`RmsNorm`] share, so that a block can have either.
@@ -46,10 +48,7 @@ impl LayerNorm {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         check("LayerNorm", x, &self.weight, 1);
-        one_program!({
-            let y = standardized(&widened(x), along_width(&self.weight), self.epsilon);
-            scaled(&y, &self.weight, self.bias.as_ref()).cast(x.dtype())
-        })
+        along_width(x, &self.weight, self.bias.as_deref(), true, self.epsilon)
     }
 }
 
@@ -73,10 +72,7 @@ impl RmsNorm {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         check("RmsNorm", x, &self.weight, 1);
-        one_program!({
-            let y = with_unit_squares(&widened(x), along_width(&self.weight), self.epsilon);
-            scaled(&y, &self.weight, None).cast(x.dtype())
-        })
+        along_width(x, &self.weight, None, false, self.epsilon)
     }
 }
 
@@ -109,15 +105,18 @@ impl GroupNorm {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         check("GroupNorm", x, &self.weight, 2);
+        let (batch, channels) = (x.shape()[0], self.weight.size());
         let places = x.shape()[1..x.ndim() - 1].iter().product();
-        let grouped = [x.shape()[0], places, self.weight.size() / self.group_size, self.group_size];
+        let grouped = [batch, channels / self.group_size, self.group_size];
         one_program!({
-            let y = standardized(
-                &widened(x).reshape(grouped),
-                |x| x.mean_along(KeepDims([1, 3])),
-                self.epsilon,
-            );
-            scaled(&y.reshape(x.shape()), &self.weight, Some(&self.bias)).cast(x.dtype())
+            let wide = widened(x).reshape([batch, places, channels]);
+            let own = moments(&wide).map(|of_channels| of_channels.reshape(grouped));
+            let [mean, variance] = pooled(own, |x| x.mean_along(KeepDims(-1)))
+                .map(|of_groups| of_groups.broadcast_to(grouped).reshape([batch, channels]));
+            let gain = (variance + self.epsilon).rsqrt() * self.weight.cast(wide.dtype());
+            rescaled(&wide, [&mean, &gain, &self.bias.cast(wide.dtype())])
+                .reshape(x.shape())
+                .cast(x.dtype())
         })
     }
 }
@@ -164,20 +163,29 @@ pub(crate) fn check(name: &str, x: &Tensor, weight: &Tensor, rank: usize) {
     );
 }
 
-/// The mean along the last axis, with the parts of other devices if `weight` is split.
-fn along_width(weight: &Param) -> impl Fn(&Tensor) -> Tensor {
-    |x| Shard::of(weight).mean_across(&x.mean_along(KeepDims(-1)))
+/// The norm along the last axis, with the parts of other devices if `weight` is split.
+#[track_caller]
+fn along_width(
+    x: &Tensor,
+    weight: &Param,
+    bias: Option<&Tensor>,
+    is_centred: bool,
+    epsilon: f64,
+) -> Tensor {
+    let shard = Shard::of(weight);
+    one_program!(match shard.is_split() {
+        true => normalized_by(x, weight, bias, (is_centred, epsilon), |x| shard
+            .mean_across(&x.mean_along(KeepDims(-1)))),
+        false => normalized(x, weight, bias, (is_centred, epsilon)),
+    })
 }
 
-fn standardized(x: &Tensor, mean: impl Fn(&Tensor) -> Tensor, epsilon: f64) -> Tensor {
-    with_unit_squares(&(x - mean(x)), mean, epsilon)
-}
-
-fn with_unit_squares(x: &Tensor, mean: impl Fn(&Tensor) -> Tensor, epsilon: f64) -> Tensor {
-    x * (mean(&x.square()) + epsilon).rsqrt()
-}
-
-pub(crate) fn scaled(x: &Tensor, weight: &Tensor, bias: Option<&Param>) -> Tensor {
-    let y = x * weight.cast(x.dtype());
-    bias.iter().fold(y, |y, bias| y + bias.cast(x.dtype()))
+/// The mean and the variance of a whole, from those of equal parts and their `average`.
+pub(crate) fn pooled(
+    [means, variances]: [Tensor; 2],
+    average: impl Fn(&Tensor) -> Tensor,
+) -> [Tensor; 2] {
+    let mean = average(&means);
+    let variance = average(&(variances + (means - &mean).square()));
+    [mean, variance]
 }

@@ -1,4 +1,4 @@
-//! The kernels against the plain lowering, at sizes where they are used.
+//! Products, sorts and factorizations against the plain lowering, at sizes where they are used.
 
 use gradlo::Triangle;
 use gradlo::nn::dense;
@@ -41,7 +41,7 @@ fn check(rows: usize, inputs: usize, width: usize, outputs: usize) -> String {
     });
     let [fast, plain] = [true, false].map(|kernels| derivatives.call(&point, kernels).unwrap());
     assert_trees_close(&fast, &plain, 2e-5, "kernels");
-    assert!(!derivatives.stablehlo(&point, false).unwrap().contains("custom_call"));
+    assert!(!derivatives.stablehlo(&point, false).unwrap().contains("kernel = \"dense"));
     derivatives.stablehlo(&point, true).unwrap()
 }
 
@@ -49,11 +49,10 @@ fn check(rows: usize, inputs: usize, width: usize, outputs: usize) -> String {
 fn fused_kernels_keep_first_and_second_derivatives() {
     let program = check(150, 200, 130, 140);
     for part in [
-        "gradlo_sum_rows",
-        "bias = 1 : i64, relu = 1",
-        "gate = 1",
-        "transpose_a = 1",
-        "transpose_b = 1",
+        "\"sum\"",
+        "dense + bias + relu",
+        "dense, right transposed + gate",
+        "dense, left transposed",
     ] {
         assert!(program.contains(part), "no kernel has {part}");
     }
@@ -65,7 +64,7 @@ fn check_order(rows: usize, width: usize, k: usize) {
     let x = Rng::new(width as u64).normal([rows, width]);
     let x = x.greater(2).select(f32::NAN, (x * 20).round());
     let orders = jit(|x: Tensor| [x.argsort(0), x.argsort_descending(1), x.top_k(k.min(width)).1]);
-    assert!(orders.stablehlo(&x).unwrap().contains("gradlo_order"));
+    assert!(orders.stablehlo(&x).unwrap().contains("\"sort\""));
     let [fast, plain] = [x.clone(), x.cast(DType::F64)].map(|x| orders.call(x).unwrap());
     assert_eq!(fast.map(|order| values(&order)), plain.map(|order| values(&order)));
 }
@@ -86,6 +85,37 @@ fn factors_and_solutions_multiply_back() {
         });
         let (found, expected) = check.call(Rng::new(0).normal(shape).cast(DType::F64)).unwrap();
         assert_trees_close(&found, &expected, 1e-11, "products");
+    }
+}
+
+/// The second entry reads the first by a way that only XLA sees through, and the third is kept.
+#[test]
+fn updates_in_place_read_the_state_as_it_was() {
+    let step = jit(|state: &mut [Tensor; 3], x: &Tensor| {
+        let [a, b, c] = state.clone();
+        let mixed = -(&a * 0.5 + x.square()) / (c.sqrt() + c.rsqrt());
+        *state = [&a - &mixed, b + a.flatten().reshape(a.shape()), c];
+        mixed
+    });
+    for (rows, special) in [(1, 0.0), (7, f64::NAN), (1001, f64::INFINITY)] {
+        let x = Tensor::arange(3 * 47)
+            .reshape([3, 47])
+            .tile([rows, 1])
+            .equal(5)
+            .select(special, wave(&[3 * rows, 47], 0, DType::F32));
+        let [found, expected] = [DType::F32, DType::F64].map(|dtype| {
+            let (mut state, x) = (
+                [1, 2, 3].map(|phase| (wave(x.shape(), phase, DType::F32) + 2).cast(dtype)),
+                x.cast(dtype),
+            );
+            assert_eq!(
+                step.stablehlo(&mut state, &x).unwrap().contains("updating state"),
+                dtype == DType::F32
+            );
+            let results = [(); 2].map(|()| step.call(&mut state, &x).unwrap());
+            (state, results).map_tensors(|x| x.is_nan().select(7, x.clip(-99, 99)).cast(DType::F64))
+        });
+        assert_trees_close(&found, &expected, 1e-6, "the state");
     }
 }
 
@@ -126,7 +156,7 @@ fn batched_products_agree_with_those_in_f64() {
                 wave(&[1, batch, columns, inner], 1, dtype),
             );
             assert_eq!(
-                derivatives.stablehlo(&a, &b).unwrap().contains("gradlo_products"),
+                derivatives.stablehlo(&a, &b).unwrap().contains("\"matmul\""),
                 dtype == DType::F32 && rows > 0
             );
             derivatives.call(&a, &b).unwrap().map_tensors(|x| x.cast(DType::F64))

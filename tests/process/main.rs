@@ -15,6 +15,7 @@ mod job;
 #[path = "../api/panics.rs"]
 mod panics;
 mod plugin;
+mod resources;
 mod running;
 mod settings;
 mod sharding;

@@ -1,6 +1,6 @@
 //! The order of each row's keys, whole or only its start.
 
-use crate::threads;
+use crate::Threads;
 
 /// Keys that are looked at together, to pass over those that come too late.
 const BLOCK: usize = 32;
@@ -13,16 +13,16 @@ const KEYS_PER_TASK: usize = 1 << 14;
 ///
 /// ```
 /// let mut out = [0; 2];
-/// gradlo_kernels::smallest(&mut out, &[5, 3, 9, 3], 4, 1);
+/// gradlo_kernels::smallest(&mut out, &[5, 3, 9, 3], 4, gradlo_kernels::Threads::ONE);
 /// assert_eq!(out, [1, 3]);
 /// ```
-pub fn smallest(out: &mut [i32], keys: &[i32], width: usize, threads: usize) {
+pub fn smallest(out: &mut [i32], keys: &[i32], width: usize, threads: Threads) {
     let Some(len) = (out.len() * width).checked_div(keys.len()).filter(|&len| len > 0) else {
         return assert!(out.is_empty(), "there are no keys for the output");
     };
     assert!(len <= width && out.len() * width == keys.len() * len && out.len().is_multiple_of(len));
     let rows = KEYS_PER_TASK.div_ceil(width);
-    threads::for_each_chunk(out, rows * len, threads, &|task, out| {
+    threads.for_each_of(out.chunks_mut(rows * len), &|task, out| {
         let mut best = Vec::new();
         for (out, keys) in out.chunks_mut(len).zip(keys[task * rows * width..].chunks(width)) {
             select(&mut best, keys, len);

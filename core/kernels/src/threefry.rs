@@ -3,7 +3,8 @@
 
 use std::ops::{Add, BitXor};
 
-use crate::threads;
+use crate::Threads;
+use crate::simd::with_simd;
 
 /// A 32-bit word whose sums wrap: a number, or something that records what is done with it.
 pub trait Word: Clone + Add<Output = Self> + BitXor<Output = Self> {
@@ -44,35 +45,25 @@ pub fn threefry<W: Word>([k0, k1]: [W; 2], [mut a, mut b]: [W; 2]) -> [W; 2] {
 }
 
 /// Fills `out` with the two words, combined by xor, of each position's encrypted 64-bit index.
-pub fn random_bits(out: &mut [u32], key: [u32; 2], threads: usize) {
+pub fn random_bits(out: &mut [u32], key: [u32; 2], threads: Threads) {
     const TASK: usize = 1 << 17;
-    threads::for_each_chunk(out, TASK, threads, &|task, out| {
-        pulp::Arch::new().dispatch(Stretch { out, key, start: task * TASK });
+    threads.for_each_of(out.chunks_mut(TASK), &|task, out| {
+        with_simd!(simd => fill(out, key, task * TASK));
     });
 }
 
-struct Stretch<'a> {
-    out: &'a mut [u32],
-    key: [u32; 2],
-    start: usize,
-}
-
-impl pulp::WithSimd for Stretch<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn with_simd<S: pulp::Simd>(self, _: S) {
-        for (block, out) in self.out.chunks_mut(LANES).enumerate() {
-            // The lanes never straddle a multiple of 2^32.
-            let first = (self.start + block * LANES) as u64;
-            let mut low = Lanes::of(first as u32);
-            for lane in 0..LANES {
-                low.0[lane] += lane as u32;
-            }
-            let key = [Lanes::of(self.key[0]), Lanes::of(self.key[1])];
-            let [a, b] = threefry(key, [Lanes::of((first >> 32) as u32), low]);
-            out.copy_from_slice(&(a ^ b).0[..out.len()]);
+#[inline(always)]
+fn fill(out: &mut [u32], key: [u32; 2], start: usize) {
+    for (block, out) in out.chunks_mut(LANES).enumerate() {
+        // The lanes never straddle a multiple of 2^32.
+        let first = (start + block * LANES) as u64;
+        let mut low = Lanes::of(first as u32);
+        for lane in 0..LANES {
+            low.0[lane] += lane as u32;
         }
+        let key = [Lanes::of(key[0]), Lanes::of(key[1])];
+        let [a, b] = threefry(key, [Lanes::of((first >> 32) as u32), low]);
+        out.copy_from_slice(&(a ^ b).0[..out.len()]);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use crate::threads;
+use crate::Threads;
 
 /// Waking a thread costs about as much as this many multiply-adds in these loops.
 const WORK_PER_TASK: usize = 1 << 18;
@@ -39,7 +39,7 @@ impl Real for f64 {
 /// diagonal. One that is not positive definite gives NaN throughout.
 ///
 /// Panics if the lengths do not fit.
-pub fn cholesky<T: Real>(out: &mut [T], matrices: &[T], size: usize, threads: usize) {
+pub fn cholesky<T: Real>(out: &mut [T], matrices: &[T], size: usize, threads: Threads) {
     out.copy_from_slice(matrices);
     for_each_matrix(out, size * size, size.pow(3) / 6, threads, |_, a| {
         // It finds the upper factor, whose rows are contiguous, and mirrors it.
@@ -69,7 +69,7 @@ pub fn solve_triangular<T: Real>(
     matrices: &[T],
     size: usize,
     [is_lower, is_transposed]: [bool; 2],
-    threads: usize,
+    threads: Threads,
 ) {
     let Some(columns) = (sides.len() * size).checked_div(matrices.len()) else { return };
     let (down, across) = if is_transposed { (1, size) } else { (size, 1) };
@@ -98,12 +98,12 @@ fn for_each_matrix<T: Send>(
     all: &mut [T],
     len: usize,
     work: usize,
-    threads: usize,
+    threads: Threads,
     each: impl Fn(usize, &mut [T]) + Sync,
 ) {
     assert!(all.len().is_multiple_of(len), "the last matrix is cut short");
     let count = WORK_PER_TASK.div_ceil(work.max(1));
-    threads::for_each_chunk(all, count * len.max(1), threads, &|task, all| {
+    threads.for_each_of(all.chunks_mut(count * len.max(1)), &|task, all| {
         all.chunks_mut(len).zip(task * count..).for_each(|(matrix, index)| each(index, matrix));
     });
 }

@@ -12,51 +12,69 @@ pub trait Handler {
     /// The name that programs call.
     const NAME: &'static str;
 
-    /// Fills the outputs. A panic becomes an error of the run.
-    fn run(call: Call<'_>);
+    /// Fills the outputs. An error or a panic becomes an error of the run.
+    fn run(call: Call<'_>) -> std::result::Result<(), String>;
 }
 
 /// One call of a [`Handler`]. Its methods panic if the program passed something else.
 pub struct Call<'a> {
     inputs: &'a [&'a XLA_FFI_Buffer],
-    outputs: std::slice::Iter<'a, &'a XLA_FFI_Buffer>,
+    results: &'a [&'a XLA_FFI_Buffer],
+    taken: usize,
     attributes: &'a XLA_FFI_Attrs,
+    pool: Pool<'a>,
+}
+
+/// An operand or a result, in row-major order.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Array<'a, Bytes> {
+    pub element: ElementType,
+    pub shape: &'a [usize],
+    pub bytes: Bytes,
 }
 
 impl<'a> Call<'a> {
-    /// The shape and values of the operand at `index`.
-    pub fn input<T: Element>(&self, index: usize) -> (&'a [usize], &'a [T]) {
-        let (dims, values) = contents::<T>(self.inputs[index]);
-        // SAFETY: XLA keeps operands unchanged during the call, and `output` refuses aliases.
-        (dims, unsafe { sys::slice(values.cast(), values.len()) })
+    /// The operands. One that lies in the memory of a result is only that result's index.
+    pub fn inputs(&self) -> impl Iterator<Item = std::result::Result<Array<'a, &'a [u8]>, usize>> {
+        let filled = self
+            .results
+            .iter()
+            .enumerate()
+            .filter(|(_, result)| !contents(result).bytes.is_empty());
+        let mut places: Vec<_> = filled.map(|(index, result)| (result.data, index)).collect();
+        places.sort_unstable();
+        self.inputs.iter().map(move |&buffer| {
+            let Array { element, shape, bytes } = contents(buffer);
+            match places.binary_search_by_key(&buffer.data, |place| place.0) {
+                Ok(at) if !bytes.is_empty() => Err(places[at].1),
+                // SAFETY: XLA keeps an operand unchanged during the call, unless it is a result
+                // too.
+                _ => Ok(Array {
+                    element,
+                    shape,
+                    bytes: unsafe { sys::slice(bytes.cast(), bytes.len()) },
+                }),
+            }
+        })
     }
 
-    /// The values of the next result.
-    pub fn output<T: Element>(&mut self) -> &'a mut [T] {
-        let buffer = self.outputs.next().expect("the call has no more results");
-        self.exclusive(buffer, contents(buffer).1)
+    /// The next result. The bytes of booleans must end up 0 or 1.
+    pub fn output(&mut self) -> Option<Array<'a, &'a mut [u8]>> {
+        let Array { element, shape, bytes } = contents(self.results.get(self.taken)?);
+        self.taken += 1;
+        // SAFETY: XLA gives each result memory of its own, each is handed out once, and `inputs`
+        // hands out none of them.
+        Some(Array {
+            element,
+            shape,
+            bytes: if bytes.is_empty() { &mut [] } else { unsafe { &mut *bytes } },
+        })
     }
 
-    /// The operand at `index`, of any type, as bytes.
-    pub fn input_bytes(&self, index: usize) -> &'a [u8] {
-        let bytes = bytes(self.inputs[index]);
-        // SAFETY: as in `input`.
-        unsafe { sys::slice(bytes.cast(), bytes.len()) }
-    }
-
-    /// The next result as bytes. Those of booleans must end up 0 or 1.
-    pub fn output_bytes(&mut self) -> &'a mut [u8] {
-        let buffer = self.outputs.next().expect("the call has no more results");
-        self.exclusive(buffer, bytes(buffer))
-    }
-
-    fn exclusive<T>(&self, buffer: &XLA_FFI_Buffer, values: *mut [T]) -> &'a mut [T] {
-        if values.is_empty() {
-            return &mut [];
-        }
-        assert!(self.inputs.iter().all(|input| input.data != buffer.data), "aliased result");
-        // SAFETY: XLA gives each result memory of its own, and each is handed out once.
-        unsafe { &mut *values }
+    /// The threads on which XLA shares out its own loops.
+    pub fn pool(&self) -> Pool<'a> {
+        self.pool
     }
 
     /// The `i64` attribute `name` of the call's `backend_config`.
@@ -77,40 +95,51 @@ impl<'a> Call<'a> {
     }
 }
 
-/// A type that a handler can read and write.
-///
-/// # Safety
-/// It has the size of `TYPE`, and any bytes are a value of it.
-pub unsafe trait Element: 'static {
-    /// What XLA calls it.
-    const TYPE: ElementType;
+/// XLA's threads, for as long as a call lasts. They flush subnormals, as the caller's does.
+#[derive(Clone, Copy)]
+pub struct Pool<'a> {
+    api: &'a XLA_FFI_Api,
+    context: Handle,
 }
 
-macro_rules! elements {
-    ($($type:ty: $name:ident),*) => {$(
-        // SAFETY: it is a number of that size.
-        unsafe impl Element for $type {
-            const TYPE: ElementType = ElementType::$name;
+// SAFETY: the context is only read, to find the pool, which is thread-safe.
+unsafe impl Sync for Pool<'_> {}
+
+impl Pool<'_> {
+    /// Queues a task, which may run after the call has ended. If XLA has no pool it is dropped.
+    pub fn start(&self, task: Box<dyn FnOnce() + Send>) {
+        type Task = Box<dyn FnOnce() + Send>;
+        unsafe extern "C" fn run(data: *mut std::ffi::c_void) {
+            // SAFETY: XLA calls this once, with the box made below.
+            let task = unsafe { Box::from_raw(data.cast::<Task>()) };
+            // The panic hook has reported a panic, which must not unwind into C++.
+            let _ = catch_unwind(AssertUnwindSafe(task));
         }
-    )*};
+        let (data, ctx) = (Box::<Task>::into_raw(Box::new(task)), self.context);
+        let header = header::<XLA_FFI_ThreadPool_Schedule_Args>();
+        let mut args =
+            XLA_FFI_ThreadPool_Schedule_Args { header, ctx, task: run, data: data.cast() };
+        // SAFETY: the context is alive. After an error, which is then ours, the task never runs.
+        unsafe {
+            let error = (self.api.thread_pool_schedule)(&mut args);
+            if !error.is_null() {
+                let header = self::header::<XLA_FFI_Error_Destroy_Args>();
+                (self.api.error_destroy)(&mut XLA_FFI_Error_Destroy_Args { header, error });
+                drop(Box::from_raw(data));
+            }
+        }
+    }
 }
-elements!(f32: F32, f64: F64, i32: S32, u32: U32);
 
-fn contents<T: Element>(buffer: &XLA_FFI_Buffer) -> (&[usize], *mut [T]) {
-    assert_eq!(buffer.dtype, T::TYPE as i32, "the buffer does not hold {:?}", T::TYPE);
-    // SAFETY: a buffer has `rank` dimensions.
-    let dims = unsafe { sys::slice(buffer.dims, buffer.rank) };
-    (dims, std::ptr::slice_from_raw_parts_mut(buffer.data.cast(), dims.iter().product()))
-}
-
-fn bytes(buffer: &XLA_FFI_Buffer) -> *mut [u8] {
+fn contents(buffer: &XLA_FFI_Buffer) -> Array<'_, *mut [u8]> {
     use ElementType::*;
-    let mut known = [Pred, S8, S16, S32, S64, U8, U16, U32, U64, F16, F32, F64].into_iter();
+    let mut known = [F32, Pred, S8, S16, S32, S64, U8, U16, U32, U64, F16, F64].into_iter();
     let element = known.find(|&element| element as i32 == buffer.dtype);
     let element = element.or((buffer.dtype == BF16).then_some(Bf16)).expect("an unknown dtype");
     // SAFETY: a buffer has `rank` dimensions.
-    let len: usize = unsafe { sys::slice(buffer.dims, buffer.rank) }.iter().product();
-    std::ptr::slice_from_raw_parts_mut(buffer.data.cast(), len * element.size())
+    let shape = unsafe { sys::slice(buffer.dims, buffer.rank) };
+    let len = shape.iter().product::<usize>() * element.size();
+    Array { element, shape, bytes: std::ptr::slice_from_raw_parts_mut(buffer.data.cast(), len) }
 }
 
 impl Plugin {
@@ -163,22 +192,29 @@ unsafe extern "C" fn enter<H: Handler>(frame: *mut XLA_FFI_CallFrame) -> Handle 
         }
         let call = Call {
             inputs: sys::slice(frame.args.buffers, frame.args.size),
-            outputs: sys::slice(frame.rets.buffers, frame.rets.size).iter(),
+            results: sys::slice(frame.rets.buffers, frame.rets.size),
+            taken: 0,
             attributes: &frame.attrs,
+            pool: Pool { api: &*frame.api, context: frame.ctx },
         };
-        let Err(panic) = catch_unwind(AssertUnwindSafe(|| H::run(call))) else {
-            return Handle::default();
+        let message = match catch_unwind(AssertUnwindSafe(|| H::run(call))) {
+            Ok(Ok(())) => return Handle::default(),
+            Ok(Err(cause)) => cause,
+            Err(panic) => format!("{} panicked: {}", H::NAME, panic_message(&*panic)),
         };
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        let message = CString::new(format!("the kernel {} panicked: {text}", H::NAME));
-        let message = message.unwrap_or_default();
+        let message = CString::new(message.replace('\0', " ")).unwrap_or_default();
         ((*frame.api).error_create)(&mut XLA_FFI_Error_Create_Args {
             header: header::<XLA_FFI_Error_Create_Args>(),
             message: message.as_ptr(),
             errc: ERROR_INTERNAL,
         })
     }
+}
+
+/// What a panic said.
+pub fn panic_message(panic: &(dyn std::any::Any + Send)) -> &str {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
 fn header<T>() -> Header {

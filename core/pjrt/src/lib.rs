@@ -18,6 +18,8 @@ pub mod install;
 mod key_values;
 mod library;
 mod plugin;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod recycle;
 mod sys;
 
 pub use buffer::{Buffer, ElementType, HostMemory};

@@ -70,6 +70,13 @@ impl Plugin {
         initialized.map(|_| plugin).map_err(|error| format!("it cannot start: {error}"))
     }
 
+    /// Has the CPU plugin reuse the large buffers that it frees, so that a steady step costs no
+    /// page faults. It needs glibc, and does nothing elsewhere.
+    pub fn recycle_memory(&self) {
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        crate::recycle::install(std::ptr::from_ref(self.api).addr());
+    }
+
     /// The major and minor version of the C API that the plugin was built for.
     pub fn api_version(&self) -> (i32, i32) {
         (self.api.pjrt_api_version.major_version, self.api.pjrt_api_version.minor_version)

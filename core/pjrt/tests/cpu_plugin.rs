@@ -20,11 +20,13 @@ struct Scale;
 impl Handler for Scale {
     const NAME: &str = "scale";
 
-    fn run(mut call: Call) {
+    fn run(mut call: Call) -> Result<(), String> {
         let factor = call.attribute("factor") as f32;
         assert!(factor > 0.0, "a negative factor");
-        let (_, input) = call.input(0);
-        call.output().iter_mut().zip(input).for_each(|(y, x)| *y = factor * x);
+        let input = bytemuck::cast_slice::<_, f32>(call.inputs().next().unwrap().unwrap().bytes);
+        let output = bytemuck::cast_slice_mut(call.output().unwrap().bytes);
+        output.iter_mut().zip(input).for_each(|(y, x): (&mut f32, _)| *y = factor * x);
+        Ok(())
     }
 }
 

@@ -257,10 +257,6 @@ impl Op for Deferred {
         unreachable!("{ONLY_TRANSPOSED}")
     }
 
-    fn fuse(&self, _: &dyn Op) -> Option<Arc<dyn Op>> {
-        None
-    }
-
     fn nested(&self) -> Option<&dyn Nested> {
         None
     }

@@ -18,14 +18,16 @@ use crate::{DType, Mesh, Tensor};
 /// What a program is lowered for.
 pub(crate) struct Target {
     pub mesh: Mesh,
-    /// The threads that each replica's kernels may use, if gradlo's CPU kernels can be called.
-    pub kernel_threads: Option<usize>,
+    /// Whether gradlo's CPU kernels are used.
+    pub has_kernels: bool,
+    /// Whether those of users are called even where they have a definition.
+    pub may_call_users: bool,
     /// Whether the replicas are only this process's devices, whose collectives gradlo carries out.
     pub is_bridged: bool,
 }
 
 impl Target {
-    fn replicas(&self) -> usize {
+    pub fn replicas(&self) -> usize {
         if self.is_bridged { self.mesh.local_replicas().len() } else { self.mesh.size() }
     }
 }
@@ -65,7 +67,7 @@ pub(crate) struct Lowering<'a> {
     sites: Vec<Site>,
     site_indices: FxHashMap<Site, usize>,
     site: usize,
-    has_ballast: bool,
+    pub has_ballast: bool,
     pub flops: f64,
     pub(super) first_nan: Option<Ssa>,
     pub(super) suspects: Suspects,
@@ -77,7 +79,8 @@ pub(crate) struct Lowering<'a> {
 impl Graph {
     /// `aliases` gives, for each input, the output that takes its place in memory.
     pub fn lower(mut self, target: &Target, aliases: &[Option<usize>]) -> Module {
-        self.fuse();
+        self.fuse(target);
+        self.update_in_one_pass(target, aliases);
         let (sites, site_indices) = Default::default();
         let mut code = Lowering {
             target,
@@ -149,7 +152,7 @@ impl Lowering<'_> {
     /// Emits a graph that the user wrote, with its source lines.
     pub fn body(&mut self, graph: &Graph, inputs: &[&Ssa]) -> Vec<Ssa> {
         let mut graph = graph.clone();
-        graph.fuse();
+        graph.fuse(self.target);
         self.nodes(&graph, inputs, true)
     }
 
@@ -290,7 +293,7 @@ impl Lowering<'_> {
         }
     }
 
-    fn cast(&mut self, x: &Ssa, dtype: DType) -> Ssa {
+    pub fn cast(&mut self, x: &Ssa, dtype: DType) -> Ssa {
         match x.ty.dtype == dtype {
             true => x.clone(),
             false => self.plain("stablehlo.convert", &[x], &x.ty.with_dtype(dtype)),
@@ -318,53 +321,6 @@ impl Lowering<'_> {
         let direction =
             format_args!("comparison_direction = #stablehlo<comparison_direction {direction}>");
         self.emit("stablehlo.compare", &[a, b], direction, &a.ty.with_dtype(DType::Bool))
-    }
-
-    /// Emits a call of the FFI handler `name`, which sees row-major arrays.
-    pub fn kernel(
-        &mut self,
-        name: &str,
-        inputs: &[&Ssa],
-        config: &[(&str, usize)],
-        result: &Type,
-    ) -> Ssa {
-        self.custom_call(name, inputs, config, std::slice::from_ref(result), false).remove(0)
-    }
-
-    /// As [`Self::kernel`], with any number of results.
-    pub fn custom_call(
-        &mut self,
-        name: &str,
-        inputs: &[&Ssa],
-        config: &[(&str, usize)],
-        results: &[Type],
-        has_side_effect: bool,
-    ) -> Vec<Ssa> {
-        let row_major = |ty: &Type| {
-            let (order, rank) = (list((0..ty.rank()).rev()).to_string(), ty.rank());
-            format!("dense<[{order}]> : tensor<{rank}xindex>")
-        };
-        let attributes = format_args!(
-            "call_target_name = \"{name}\", api_version = 4 : i32, backend_config = {{{}}}, \
-             operand_layouts = [{}], result_layouts = [{}], has_side_effect = {has_side_effect}",
-            list(config.iter().map(|(name, value)| format!("{name} = {value} : i64"))),
-            list(inputs.iter().map(|input| row_major(&input.ty))),
-            list(results.iter().map(row_major)),
-        );
-        self.general("stablehlo.custom_call", inputs, &[], attributes, results)
-    }
-
-    /// An operand for a long kernel to take and ignore, if the program has none yet.
-    ///
-    /// XLA runs a one-device program on the caller's thread if it counts under 1,000 operations in
-    /// it, and it counts none in a kernel. Making this operand keeps the call asynchronous.
-    pub fn ballast(&mut self) -> Option<Ssa> {
-        if self.target.replicas() > 1 || std::mem::replace(&mut self.has_ballast, true) {
-            return None;
-        }
-        let ty = Type::new(DType::F32, &[4096]);
-        let ramp = self.emit("stablehlo.iota", &[], format_args!("iota_dimension = 0 : i64"), &ty);
-        Some(self.plain("stablehlo.multiply", &[&ramp, &ramp], &ty))
     }
 
     fn write(

@@ -33,7 +33,7 @@ pub(crate) fn table<T: fmt::Debug>(rows: &[impl AsRef<[T]>]) -> String {
 }
 
 /// An MLIR string literal that holds any text.
-pub(super) fn quoted(text: &str) -> impl Display {
+pub(crate) fn quoted(text: &str) -> impl Display {
     fmt::from_fn(move |f| {
         f.write_char('"')?;
         text.bytes().try_for_each(|byte| match byte {

@@ -1,13 +1,13 @@
-//! The graph of operations: its data, how it is recorded, run eagerly, optimized and lowered.
+//! The graph of operations: its data, how it is recorded, run eagerly and lowered.
 
 mod control;
 mod eager;
+mod late;
 mod lower;
 mod mlir;
 mod nans;
 mod nested;
 mod op;
-mod optimize;
 mod replay;
 mod scope;
 mod tape;
@@ -19,8 +19,9 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 pub(crate) use eager::{Fusion, fused};
+pub(crate) use late::late;
 pub(crate) use lower::{Lowering, Module, Ssa, Target};
-pub(crate) use mlir::{array, list, table};
+pub(crate) use mlir::{array, list, quoted, table};
 pub use nans::find_nans;
 pub(crate) use nans::{Suspects, find_nans_everywhere, is_finding_nans};
 pub(crate) use nested::{Nested, as_op, bind_nested, trace_nested};

@@ -103,10 +103,6 @@ impl<N: Nested + Hash> Op for Holder<N> {
         self.0.clone().reverse(wanted, copies).map(Some)
     }
 
-    fn fuse(&self, _: &dyn Op) -> Option<Arc<dyn Op>> {
-        None
-    }
-
     fn nested(&self) -> Option<&dyn Nested> {
         Some(&*self.0)
     }

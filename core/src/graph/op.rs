@@ -93,9 +93,6 @@ pub(crate) trait Op: Any + Send + Sync {
     /// What reverse mode uses in place of transposing `jvp`, for the `wanted` inputs. Their
     /// cotangents vary along `copies` too.
     fn reverse(&self, wanted: &[bool], copies: AxisSet) -> Result<Option<Reverse>, String>;
-    /// One operation that does this and then `next`, whose first input is this one's result and
-    /// whose other inputs it takes after its own.
-    fn fuse(&self, next: &dyn Op) -> Option<Arc<dyn Op>>;
     /// The operation, if it holds graphs.
     fn nested(&self) -> Option<&dyn Nested>;
 }
@@ -146,10 +143,6 @@ impl<P: Primitive> Op for P {
     }
 
     fn nested(&self) -> Option<&dyn Nested> {
-        None
-    }
-
-    fn fuse(&self, _: &dyn Op) -> Option<Arc<dyn Op>> {
         None
     }
 }

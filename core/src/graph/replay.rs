@@ -60,6 +60,27 @@ impl Batch<'_> {
         super::bind(op, &inputs.iter().collect::<Vec<_>>())
     }
 
+    /// Applies an operation whose inputs and results have a first axis of independent entries, with
+    /// the examples as more of those. An input's may be 1, and a shared scalar stays as it is.
+    pub fn merged(&self, op: impl super::Op) -> super::Tensors {
+        let entries = self.get(0).shape()[1];
+        let merge = |at: usize| {
+            let (Mapped { tensor, is_mapped }, all) = (&self.inputs[at], self.get(at));
+            if !is_mapped && (tensor.ndim() == 0 || (tensor.shape()[0] == 1 && entries != 1)) {
+                return tensor.clone();
+            }
+            let rest = &all.shape()[2..];
+            all.broadcast_to([&[self.size, entries], rest].concat())
+                .reshaped(&[&[self.size * entries], rest].concat())
+        };
+        let inputs: Vec<_> = (0..self.inputs.len()).map(merge).collect();
+        let results = apply(std::sync::Arc::new(op), &Vec::from_iter(&inputs));
+        results
+            .iter()
+            .map(|y| y.reshaped(&[&[self.size, entries], &y.shape()[1..]].concat()))
+            .collect()
+    }
+
     /// One example's shape, after the number of examples.
     pub fn shape(&self, each: &[usize]) -> Dims {
         std::iter::once(self.size).chain(each.iter().copied()).collect()

@@ -4,6 +4,7 @@ use super::layout::{self, Layout};
 use super::stager::{Output, Stager};
 use super::{Argument, Body};
 use crate::graph::{self, Module, Site, SiteGuard, Trace};
+use crate::profile::{Kind, Timed};
 use crate::runtime::{Interface, Pact, Sharding};
 use crate::tensor::WeakTensor;
 use crate::tree::{self, AnyTree, Walk};
@@ -64,6 +65,7 @@ pub(super) fn stage(
 ) -> Result<Staged> {
     let (runtime, _span) =
         (Runtime::get()?, tracing::info_span!("trace", function = %site).entered());
+    let _timed = Timed::start(Kind::Host, || format!("tracing the function at {site}"));
     let leaves = walk(arguments, true).leaves;
     let holders = arguments.iter().enumerate().flat_map(|(position, argument)| {
         std::iter::repeat_n(position, tree::tensors(argument.tree()).len())
@@ -103,15 +105,23 @@ pub(super) fn stage(
 
     let mut traced =
         trace.close(outputs.iter().map(|output| &output.tensor)).map_err(Error::usage)?;
-    let stored = [stager.stored(&tracers), outputs.iter().map(|output| output.stored).collect()];
-    if let Some(scope) = scope.filter(|_| stored.iter().flatten().any(Option::is_some)) {
-        traced.graph = traced.graph.on_parts(scope, &stored[0], &stored[1]);
+    let mut stored =
+        [stager.stored(&tracers), outputs.iter().map(|output| output.stored).collect()];
+    let mut target = runtime.target(&stager.mesh);
+    match scope {
+        Some(scope) if stored.iter().flatten().any(Option::is_some) => {
+            traced.graph = traced.graph.on_parts(scope, &stored[0], &stored[1], &[]);
+        }
+        Some(scope) => traced.graph.share_updates(scope, &aliases, &mut stored, &mut target),
+        None => {}
     }
-    let output = |Output { tensor, sharding, stored }| {
+    // In XLA's collectives, the other devices would wait for one whose kernel has panicked.
+    target.is_bridged |= target.can_meet_locally() && traced.graph.holds(&crate::kernel::is_users);
+    let output = |(Output { tensor, sharding, .. }, &stored)| {
         let whole = Sharding::global(&sharding, Tensor::ty(&tensor));
         (sharding.with(stored), whole)
     };
-    let outputs = outputs.into_iter().map(output).collect();
+    let outputs = outputs.into_iter().zip(&stored[1]).map(output).collect();
     tree::WalkMut::run(&mut *result, |tensor, _| *tensor = tensor.hollow());
     let seen = stager.inputs.into_iter().zip(&stored[0]);
     let mut inputs: Vec<_> = seen.map(|((_, sharding), &stored)| sharding.with(stored)).collect();
@@ -126,7 +136,7 @@ pub(super) fn stage(
         false => Capture::Own(tensor.clone()),
     };
     Ok(Staged {
-        module: traced.graph.lower(&runtime.target(&stager.mesh), &aliases),
+        module: traced.graph.lower(&target, &aliases),
         interface: Interface { mesh: stager.mesh, inputs, outputs, aliases, pact },
         plan: Plan { captures: traced.captures.iter().map(capture).collect(), result, updates },
         captures: traced.captures,

@@ -33,9 +33,9 @@ impl Tensor {
 }
 
 #[derive(Hash)]
-struct Broadcast {
+pub(super) struct Broadcast {
     shape: Dims,
-    axes: Dims,
+    pub axes: Dims,
 }
 
 impl Primitive for Broadcast {

@@ -239,7 +239,7 @@ impl Primitive for AllReduce {
         let groups = format_args!("replica_groups = {}", table(&groups));
         code.accumulating(inputs, result, |code, inputs, result| {
             if code.target.is_bridged {
-                return code.cross((Crossing::Sum, &[]), self.0, inputs[0], result);
+                return code.cross(Crossing::Sum, self.0, inputs[0], result);
             }
             code.reduction("stablehlo.all_reduce", inputs, "stablehlo.add", groups, result)
         })

@@ -32,9 +32,6 @@ pub(super) trait Composite: Hash + Send + Sync + 'static {
 
     /// Emits a call of a kernel, where one beats the plain lowering.
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>>;
-
-    /// See [`Op::fuse`].
-    fn fuse(&self, next: &dyn Op) -> Option<Arc<dyn Op>>;
 }
 
 /// A composite as a node of the graph.
@@ -87,9 +84,5 @@ impl<C: Composite> Op for Whole<C> {
 
     fn nested(&self) -> Option<&dyn Nested> {
         None
-    }
-
-    fn fuse(&self, next: &dyn Op) -> Option<Arc<dyn Op>> {
-        self.0.fuse(next)
     }
 }

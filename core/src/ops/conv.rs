@@ -4,7 +4,8 @@
 //! the other two, so its transposes are itself.
 
 use super::add_tangents;
-use super::window::{MAX_EXTENT, Padding, count_windows};
+use super::fusion::{Finish, Finishing};
+use super::window::{MAX_EXTENT, Padding, count_windows, in_three};
 use crate::error::{OrPanic, ensure};
 use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, array, bind, list, nonlinear, table};
 use crate::shape::{Dims, Type};
@@ -96,7 +97,7 @@ const OUTPUT: usize = 2;
 
 /// It takes the two tensors that it does not compute, in the order of their roles.
 #[derive(Clone, Hash)]
-struct Convolution {
+pub(super) struct Convolution {
     computes: usize,
     /// By role.
     shapes: [Dims; 3],
@@ -186,6 +187,12 @@ impl Convolution {
         [usize::from(self.computes == INPUT), if self.computes == OUTPUT { KERNEL } else { OUTPUT }]
     }
 
+    /// Its multiply-adds.
+    fn work(&self) -> usize {
+        let taps = self.shapes[KERNEL].iter().rev().skip(1);
+        taps.chain(&self.shapes[OUTPUT]).fold(1, |work, &size| work.saturating_mul(size))
+    }
+
     /// The kernel of the convolution that leads from the output to the input.
     fn turned(&self, kernel: &Tensor) -> Tensor {
         let (axes, groups) = (self.stride.len(), self.groups);
@@ -238,6 +245,52 @@ impl Convolution {
     }
 }
 
+impl Finishing for Convolution {
+    fn own_finish(&self) -> Finish {
+        Finish::default()
+    }
+
+    fn has_kernel(&self, _: &Type, _: &Type) -> bool {
+        let sizes = self.shapes.iter().map(|shape| shape.iter().product::<usize>());
+        self.work() >= 1 << 10 && sizes.min() > Some(0)
+    }
+
+    fn finished(
+        &self,
+        code: &mut Lowering,
+        finish: Finish,
+        inputs: &[&Ssa],
+        results: &[Type],
+    ) -> Option<Vec<Ssa>> {
+        let (axes, [input, window, output]) = (self.stride.len(), &self.shapes);
+        let conv = gradlo_kernels::Conv {
+            batch: input[0],
+            input: in_three(&input[1..=axes], 1),
+            output: in_three(&output[1..=axes], 1),
+            window: in_three(&window[..axes], 1),
+            stride: in_three(&self.stride, 1),
+            dilation: in_three(&self.dilation, 1),
+            padding: in_three(&Dims::from_iter(self.padding.iter().map(|widths| widths.0)), 0),
+            channels: [input[axes + 1], output[axes + 1]],
+            groups: self.groups,
+        };
+        let name =
+            finish.after(["conv, to the input", "conv, to the weights", "conv"][self.computes]);
+        let settings = (conv, self.computes, finish);
+        code.counted(self.work().saturating_mul(2), |code| {
+            code.float_kernel(&name, settings, inputs, results, |(conv, computes, finish), call| {
+                let (out, [a, b]) = (call.output(), [0, 1].map(|at| call.input(at)));
+                let (epilogue, threads) = (finish.epilogue(call), call.threads());
+                match *computes {
+                    INPUT => conv.toward_input(out, b, a, epilogue, threads),
+                    KERNEL => conv.toward_weights(out, a, b, epilogue, threads),
+                    _ => conv.forward(out, a, b, epilogue, threads),
+                }
+            })
+        })
+    }
+}
+
 impl Primitive for Convolution {
     fn name(&self) -> &'static str {
         if self.computes == INPUT { "conv_transpose" } else { "conv" }
@@ -251,8 +304,13 @@ impl Primitive for Convolution {
         if inputs.iter().any(|input| input.ty.len() == 0) {
             return code.zeros(result);
         }
-        let taps: usize = self.shapes[KERNEL].iter().rev().skip(1).product();
-        code.count(&result.with_shape(&self.shapes[OUTPUT]), 2 * taps);
+        if self.has_kernel(&inputs[0].ty, result)
+            && let Some(mut made) =
+                self.finished(code, Finish::default(), inputs, std::slice::from_ref(result))
+        {
+            return made.remove(0);
+        }
+        code.flops += 2.0 * self.work() as f64;
         let turned =
             (self.computes == INPUT).then(|| code.define(&inputs[..1], |x| self.turned(&x[0])));
         let inputs = turned.as_ref().map_or([inputs[0], inputs[1]], |kernel| [inputs[1], kernel]);

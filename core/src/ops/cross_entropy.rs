@@ -5,12 +5,13 @@ use std::sync::Arc;
 use smallvec::smallvec;
 
 use super::composite::{Composite, Whole};
+use super::gradient::{Gradient, Reversible};
 use super::operand::Fixed;
 use super::softmax::shifted;
 use super::take::check_labels;
 use crate::autodiff::{Backward, Pull};
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Batch, Lowering, Op, Ssa, Tensors, Types, bind};
+use crate::graph::{Batch, Lowering, Ssa, Tensors, Types, bind};
 use crate::shape::Type;
 use crate::{DType, Tensor};
 
@@ -44,7 +45,7 @@ fn check(logits: &Type, labels: &Tensor) -> Result<(), String> {
     check_labels(labels, classes)
 }
 
-#[derive(Hash)]
+#[derive(Clone, Hash)]
 struct CrossEntropy;
 
 impl Composite for CrossEntropy {
@@ -66,24 +67,55 @@ impl Composite for CrossEntropy {
     }
 
     fn backward(&self) -> Option<Arc<dyn Backward>> {
-        Some(Arc::new(Self))
+        Some(Gradient::rule(Self, 1))
     }
 
     fn batch(&self, batch: &Batch) -> Option<Tensors> {
         Some(smallvec![batch.bind(Whole(Self))])
     }
 
-    fn kernel(&self, _: &mut Lowering, _: &[&Ssa], _: &[Type]) -> Option<Vec<Ssa>> {
-        None
-    }
-
-    fn fuse(&self, _: &dyn Op) -> Option<Arc<dyn Op>> {
-        None
+    fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>> {
+        let labels = code.cast(inputs[1], DType::I64);
+        code.counted(5 * inputs[0].ty.len(), |code| {
+            code.float_kernel(self.name(), (), &[inputs[0], &labels], results, |(), call| {
+                gradlo_kernels::cross_entropy(
+                    call.output(),
+                    call.input(0),
+                    call.input(1),
+                    call.threads(),
+                );
+            })
+        })
     }
 }
 
-impl Backward for CrossEntropy {
-    fn cotangents(&self, &Pull { inputs, cotangents, .. }: &Pull) -> Vec<Option<Tensor>> {
+impl Reversible for CrossEntropy {
+    fn gradient_kernel(
+        &self,
+        code: &mut Lowering,
+        inputs: &[&Ssa],
+        results: &[Type],
+    ) -> Option<Vec<Ssa>> {
+        let inputs = [inputs[0], &code.cast(inputs[1], DType::I64), inputs[3]];
+        code.counted(6 * results[0].len(), |code| {
+            code.float_kernel("cross_entropy, gradient", (), &inputs, results, |(), call| {
+                let (out, threads) = (call.output(), call.threads());
+                gradlo_kernels::cross_entropy_gradient(
+                    out,
+                    call.input(0),
+                    call.input(1),
+                    call.input(2),
+                    threads,
+                );
+            })
+        })
+    }
+
+    fn batch_gradient(&self, batch: &Batch, gradient: Whole<Gradient<Self>>) -> Option<Tensors> {
+        Some(smallvec![batch.bind(gradient)])
+    }
+
+    fn gradient(&self, &Pull { inputs, cotangents, .. }: &Pull) -> Vec<Option<Tensor>> {
         let (logits, shape) = (inputs[0].widened_float(), inputs[0].shape());
         let errors = logits.softmax(-1) - inputs[1].matches_class(shape).cast(logits.dtype());
         let labels = inputs[1].cast(DType::I64);

@@ -2,18 +2,17 @@
 
 use std::sync::Arc;
 
-use gradlo_kernels::{Epilogue, Matrix};
-use gradlo_pjrt::ffi::{Call, Handler};
+use gradlo_kernels::Matrix;
 use smallvec::smallvec;
 
 use super::composite::{Composite, Whole};
+use super::fusion::{Finish, Finishing};
 use super::matmul::{self, Form};
-use super::relu::{Gate, Relu};
-use super::sum_rows::sum_rows;
+use super::reduce::Reduction;
 use crate::Tensor;
 use crate::autodiff::{Backward, Pull};
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Batch, Lowering, Op, Ssa, Tensors, Types, bind};
+use crate::graph::{Batch, Lowering, Ssa, Tensors, Types, bind};
 use crate::shape::Type;
 
 /// `x · weight + bias`, from `[…, inputs]`, `[inputs, outputs]` and `[outputs]` to `[…, outputs]`.
@@ -53,19 +52,21 @@ fn check(x: &Type, weight: &Type, bias: Option<&Type>) -> Result<(), String> {
     x.check_float()
 }
 
-/// A product of two operands whose leading axes all count as rows, and then what the flags name,
-/// in their order. The bias and the gate are further inputs.
+/// A product of two operands whose leading axes all count as rows. The bias is a third input.
 #[derive(Clone, Copy, Hash)]
 pub(super) struct Dense {
     form: Form,
     bias: bool,
-    relu: bool,
-    gate: bool,
 }
 
 impl Dense {
     fn of(form: Form) -> Self {
-        Self { form, bias: false, relu: false, gate: false }
+        Self { form, bias: false }
+    }
+
+    /// Whether it is `aᵀ · b`, as the gradient of a weight is.
+    pub fn is_of_weights(self) -> bool {
+        self.form == Form::Left
     }
 }
 
@@ -97,12 +98,6 @@ impl Composite for Dense {
         if self.bias {
             y += &inputs[2];
         }
-        if self.relu {
-            y = y.relu();
-        }
-        if self.gate {
-            y = y.gated(&inputs[inputs.len() - 1]);
-        }
         smallvec![y]
     }
 
@@ -119,19 +114,52 @@ impl Composite for Dense {
     }
 
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>> {
-        let columns = as_matrix(&results[0].shape)[1];
-        let work = inputs[0].ty.len().saturating_mul(columns);
-        let flags =
-            [("bias", self.bias.into()), ("relu", self.relu.into()), ("gate", self.gate.into())];
-        let product = self.form.kernel(code, Self::NAME, inputs, &flags, work, &results[0])?;
-        code.count(&inputs[0].ty, 2 * columns);
-        Some(vec![product])
+        let wins = self.has_kernel(&inputs[0].ty, &results[0]);
+        wins.then(|| self.finished(code, self.own_finish(), inputs, results))?
+    }
+}
+
+impl Finishing for Dense {
+    fn own_finish(&self) -> Finish {
+        Finish { bias: self.bias, ..Finish::default() }
     }
 
-    fn fuse(&self, next: &dyn Op) -> Option<Arc<dyn Op>> {
-        let (relu, gate) = (next.downcast::<Relu>().is_some(), next.downcast::<Gate>().is_some());
-        let fused = Self { relu: relu || self.relu, gate, ..*self };
-        (!self.gate && (relu || gate)).then(|| Arc::new(Whole(fused)) as _)
+    fn has_kernel(&self, first: &Type, result: &Type) -> bool {
+        first.len().saturating_mul(as_matrix(&result.shape)[1]) >= matmul::WORK_FROM
+    }
+
+    fn finished(
+        &self,
+        code: &mut Lowering,
+        finish: Finish,
+        inputs: &[&Ssa],
+        results: &[Type],
+    ) -> Option<Vec<Ssa>> {
+        let name = finish.after(
+            ["dense", "dense, left transposed", "dense, right transposed"][self.form as usize],
+        );
+        let flops = 2 * inputs[0].ty.len() * as_matrix(&results[0].shape)[1];
+        code.counted(flops, |code| {
+            code.float_kernel(
+                &name,
+                (self.form, finish),
+                inputs,
+                results,
+                |(form, finish), call| {
+                    let [a, b] = form.turned([0, 1].map(|at| {
+                        let [rows, columns] = as_matrix(call.shape(at));
+                        Matrix::new(call.input(at), rows, columns)
+                    }));
+                    gradlo_kernels::matmul(
+                        call.output(),
+                        a,
+                        b,
+                        finish.epilogue(call),
+                        call.threads(),
+                    );
+                },
+            )
+        })
     }
 }
 
@@ -143,34 +171,8 @@ impl Backward for Dense {
         let of_input = |at| match at {
             0 => product(self.form.toward_a(&inputs[1], cotangent)),
             1 => product(self.form.toward_b(&inputs[0], cotangent)),
-            _ => sum_rows(cotangent),
+            _ => cotangent.reduce(Reduction::Sum, &Vec::from_iter(0..cotangent.ndim() - 1)),
         };
         wanted.iter().enumerate().map(|(at, wanted)| wanted.then(|| of_input(at))).collect()
-    }
-}
-
-impl Handler for Dense {
-    const NAME: &'static str = "gradlo_dense";
-
-    fn run(mut call: Call<'_>) {
-        let out = call.output();
-        let flag = |name| call.attribute(name) != 0;
-        let matrix = |at, transpose| {
-            let (shape, values) = call.input(at);
-            let [rows, columns] = as_matrix(shape);
-            let matrix = Matrix::new(values, rows, columns);
-            if flag(transpose) { matrix.transposed() } else { matrix }
-        };
-        let bias = flag("bias").then(|| call.input(2).1);
-        let gate = flag("gate").then(|| call.input(2 + usize::from(bias.is_some())).1);
-        let epilogue = Epilogue { bias, relu: flag("relu"), gate };
-        let threads = call.attribute("threads") as usize;
-        gradlo_kernels::matmul(
-            out,
-            matrix(0, "transpose_a"),
-            matrix(1, "transpose_b"),
-            epilogue,
-            threads,
-        );
     }
 }

@@ -91,6 +91,15 @@ impl Exchange {
         if matches!(self.kind, Kind::Permute(_)) { AxisSet::ALL } else { self.axes }
     }
 
+    /// Its axes and its call of the bridge, if the parts lie as that takes them.
+    pub fn crossing(&self) -> Option<(AxisSet, Crossing)> {
+        match self.kind {
+            Kind::Gather(0) => Some((self.axes, Crossing::Gather)),
+            Kind::SumScatter(0) => Some((self.axes, Crossing::SumScatter)),
+            _ => None,
+        }
+    }
+
     fn parted(&self, ty: &Type, axis: usize) -> Result<Type, String> {
         let (size, devices) = (ty.shape[axis], self.devices);
         ensure!(
@@ -111,7 +120,14 @@ impl Exchange {
             Kind::SumScatter(axis) => (Crossing::SumScatter, Some(axis), None),
             Kind::AllToAll { split, concat } => (Crossing::AllToAll, Some(split), Some(concat)),
             Kind::Permute(ref pairs) => {
-                return code.cross((Crossing::Permute, pairs), self.axes, x, result);
+                return code.cross(
+                    Crossing::Permute(
+                        pairs.iter().map(|&(from, to)| [from as u32, to as u32]).collect(),
+                    ),
+                    self.axes,
+                    x,
+                    result,
+                );
             }
         };
         let parts = split.map(|axis| sizes(&x.ty, axis)).map_or(x.clone(), |[before, after]| {
@@ -119,11 +135,11 @@ impl Exchange {
         });
         let Some([before, after]) = concat.map(|axis| sizes(result, axis)) else {
             return code.accumulating(&[&parts], result, |code, parts, result| {
-                code.cross((crossing, &[]), self.axes, parts[0], result)
+                code.cross(crossing, self.axes, parts[0], result)
             });
         };
         let stacked = result.with_shape(&[self.devices, before, after]);
-        let stacked = code.cross((crossing, &[]), self.axes, &parts, &stacked);
+        let stacked = code.cross(crossing, self.axes, &parts, &stacked);
         code.define(&[&stacked], |x| x[0].moved(0, 1).reshaped(&result.shape))
     }
 

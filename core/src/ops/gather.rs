@@ -201,6 +201,21 @@ struct Scatter {
 }
 
 impl Scatter {
+    /// Adds whole rows, as the gradient of an embedding does.
+    fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Vec<Ssa>> {
+        let is_of_rows = self.windows.batch == 0 && self.windows.sizes[..] == [1];
+        let is_sum = self.write == Write::Combine(Reduction::Sum);
+        if !(is_of_rows && is_sum && result.len() >= 16 * result.shape[0]) {
+            return None;
+        }
+        let positions = code.cast(inputs[1], DType::I64);
+        let (inputs, results) = ([inputs[0], &positions, inputs[2]], [result.clone()]);
+        code.float_kernel("add to rows", (), &inputs, &results, |(), call| {
+            let (out, threads) = (call.output(), call.threads());
+            gradlo_kernels::add_rows(out, call.input(0), call.input(1), call.input(2), threads);
+        })
+    }
+
     /// Writes a single window. One that is out of range writes the nearest back as it was.
     fn lower_one(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         let (corner, window) = (corner(code, inputs[1], result), &inputs[2].ty);
@@ -234,6 +249,9 @@ impl Primitive for Scatter {
         }
         if inputs[1].ty.rank() == 1 {
             return self.lower_one(code, inputs, result);
+        }
+        if let Some(mut sum) = self.kernel(code, inputs, result) {
+            return sum.remove(0);
         }
         let [window_axes, batch_axes, indexed] = self.windows.axes(&inputs[1].ty, &inputs[2].ty);
         let attributes = format_args!(

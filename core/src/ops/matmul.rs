@@ -1,7 +1,6 @@
 //! The matrix product.
 
 use gradlo_kernels::Matrix;
-use gradlo_pjrt::ffi::{Call, Handler};
 
 use super::{add_tangents, dense};
 use crate::error::{OrPanic, ensure};
@@ -88,32 +87,13 @@ impl Form {
         }
     }
 
-    /// Calls a kernel of f32 products with so many multiply-adds, where one is faster.
-    pub(super) fn kernel(
-        self,
-        code: &mut Lowering,
-        name: &str,
-        inputs: &[&Ssa],
-        flags: &[(&str, usize)],
-        work: usize,
-        result: &Type,
-    ) -> Option<Ssa> {
-        /// Products with fewer are left to XLA, which can fuse around them.
-        const WORK_FROM: usize = 1 << 15;
-        /// Products with this many are worth handing to another thread.
-        const BACKGROUND_FROM: usize = 1 << 26;
-        let threads = code
-            .target
-            .kernel_threads
-            .filter(|_| result.dtype == DType::F32 && work >= WORK_FROM)?;
-        let own = [
-            ("transpose_a", (self == Self::Left).into()),
-            ("transpose_b", (self == Self::Right).into()),
-            ("threads", threads),
-        ];
-        let ballast = (work >= BACKGROUND_FROM).then(|| code.ballast()).flatten();
-        let inputs: Vec<_> = inputs.iter().copied().chain(&ballast).collect();
-        Some(code.kernel(name, &inputs, &[&own, flags].concat(), result))
+    /// The operands as the product takes them.
+    pub(super) fn turned(self, [a, b]: [Matrix<'_>; 2]) -> [Matrix<'_>; 2] {
+        match self {
+            Self::Plain => [a, b],
+            Self::Left => [a.transposed(), b],
+            Self::Right => [a, b.transposed()],
+        }
     }
 
     /// Which of its last two axes each operand is summed over: 0 for rows, 1 for columns.
@@ -129,35 +109,32 @@ pub(super) const FULL_PRECISION: &str =
 #[derive(Hash)]
 pub(super) struct Dot(Form);
 
+/// Products with fewer multiply-adds are left to XLA, which can fuse around them.
+pub(super) const WORK_FROM: usize = 1 << 15;
 /// For smaller right operands, a call for each pair costs more than XLA's loop.
-const KERNEL_FROM: usize = 1 << 10;
+const RIGHT_FROM: usize = 1 << 6;
 
 impl Dot {
-    fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Ssa> {
+    fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Vec<Ssa>> {
         let leading = result.rank() - 2;
-        if inputs[1].ty.shape[leading..].iter().product::<usize>() < KERNEL_FROM {
+        let right: usize = inputs[1].ty.shape[leading..].iter().product();
+        if right < RIGHT_FROM
+            || inputs[0].ty.len().saturating_mul(result.shape[leading + 1]) < WORK_FROM
+        {
             return None;
         }
-        let work = inputs[0].ty.len().saturating_mul(result.shape[leading + 1]);
-        self.0.kernel(code, Self::NAME, inputs, &[], work, result)
-    }
-}
-
-impl Handler for Dot {
-    const NAME: &'static str = "gradlo_products";
-
-    fn run(mut call: Call<'_>) {
-        let out = call.output();
-        let operands = [(0, "transpose_a"), (1, "transpose_b")]
-            .map(|(at, flag)| (call.input(at), call.attribute(flag) != 0));
-        gradlo_kernels::matmul_each(out, call.attribute("threads") as usize, |index| {
-            operands.map(|((shape, values), is_transposed)| {
-                let &[.., rows, columns] = shape else { unreachable!("an operand has two axes") };
-                let matrix =
-                    Matrix::new(&values[index * rows * columns..][..rows * columns], rows, columns);
-                if is_transposed { matrix.transposed() } else { matrix }
-            })
-        });
+        code.float_kernel("matmul", self.0, inputs, std::slice::from_ref(result), |form, call| {
+            let (out, operands) =
+                (call.output(), [0, 1].map(|at| (call.shape(at), call.input(at))));
+            gradlo_kernels::matmul_each(out, call.threads(), &|index| {
+                form.turned(operands.map(|(shape, values)| {
+                    let &[.., rows, columns] = shape else {
+                        unreachable!("an operand has two axes")
+                    };
+                    Matrix::new(&values[index * rows * columns..][..rows * columns], rows, columns)
+                }))
+            });
+        })
     }
 }
 
@@ -184,8 +161,8 @@ impl Primitive for Dot {
             batch.len() + right,
         );
         code.count(result, 2 * inputs[0].ty.shape[batch.len() + left]);
-        if let Some(product) = self.kernel(code, inputs, result) {
-            return product;
+        if let Some(mut product) = self.kernel(code, inputs, result) {
+            return product.remove(0);
         }
         code.multiplying(inputs, result, |code, inputs, result| {
             code.emit("stablehlo.dot_general", inputs, attributes, result)

@@ -1,8 +1,10 @@
 //! The operations. Each file holds all of its own: methods, type rule, lowering, derivatives and
 //! batching rule. Many are written in others, and need no rules.
 
+mod activation;
 mod arithmetic;
 mod arrange;
+mod attention;
 mod axes;
 mod binary;
 mod bitwise;
@@ -20,11 +22,15 @@ mod dense;
 mod einsum;
 mod exchange;
 mod function;
+mod fusion;
 mod gather;
+mod gradient;
 mod identity;
 mod index;
 mod matmul;
 mod matrices;
+mod moments;
+mod norm;
 mod operand;
 mod pad;
 mod parts;
@@ -33,23 +39,28 @@ mod relu;
 mod reshape;
 mod resize;
 mod search;
+mod shared_update;
 mod slice;
 mod softmax;
 mod sort;
 mod statistics;
-mod sum_rows;
 mod take;
 mod threefry;
 mod triangular;
 mod unary;
+mod update;
 mod window;
 
+pub use activation::{gelu_tanh, silu};
+pub use attention::Attend;
 pub use collective::{Collectives, axis_index};
 pub use conv::ConvOptions;
 pub use cross_entropy::cross_entropy;
 pub use dense::{dense, dense_transposed};
 pub use einsum::einsum;
 pub use index::{At, Ellipsis, Indices, NewAxis, Step};
+pub use moments::{moments, rescaled};
+pub use norm::{normalized, normalized_by};
 pub use operand::Operand;
 pub use pad::PadMode;
 pub use reshape::Sizes;
@@ -59,21 +70,10 @@ pub use triangular::Triangle;
 pub use window::Padding;
 
 pub(crate) use arithmetic::add_tangents;
-pub(crate) use bridge::Bridge;
+pub(crate) use bridge::begin_local_run;
 pub(crate) use collective::{batch_index, communicates_along, device_index, is_widening};
 pub(crate) use constant::{Constant, constant, iota};
 pub(crate) use operand::Fixed;
 pub(crate) use parts::Cut;
 pub(crate) use take::{check_labels, check_labels_but};
 pub(crate) use threefry::{fold_in, random_bits};
-
-/// Makes every CPU kernel callable from programs.
-pub(crate) fn register_kernels(plugin: gradlo_pjrt::Plugin) -> gradlo_pjrt::Result<()> {
-    plugin.register::<dense::Dense>()?;
-    plugin.register::<matmul::Dot>()?;
-    plugin.register::<threefry::Threefry>()?;
-    plugin.register::<sort::Order>()?;
-    plugin.register::<triangular::Cholesky>()?;
-    plugin.register::<triangular::Solve>()?;
-    plugin.register::<sum_rows::SumRows>()
-}

@@ -8,17 +8,27 @@
 use std::rc::Rc;
 
 use super::collective::{AllReduce, Widen, device_index};
+use super::composite::Whole;
+use super::dense::{Dense, as_matrix};
 use super::exchange::Kind;
 use super::reduce::{Reduce, Reduction};
 use super::{Fixed, arithmetic, cast, compare, function, identity, relu};
 use crate::Tensor;
-use crate::graph::{self, Graph, Node, Op, Scope, SiteGuard, Trace, Value, apply};
+use crate::graph::{self, Graph, Node, Op, Scope, SiteGuard, Trace, Value, apply, bind};
 use crate::mesh::AxisSet;
 
 /// An axis of a tensor, and the mesh axes along which it is cut.
 pub(crate) type Cut = (usize, AxisSet);
 
-fn is_elementwise(op: &dyn Op) -> bool {
+/// In a cut, it stands for the one axis of the flattened tensor.
+pub(super) const FLAT: usize = usize::MAX;
+
+/// The tensor that a cut along `axis` applies to, and its axis.
+fn to_cut(x: &Tensor, axis: usize) -> (Tensor, usize) {
+    if axis == FLAT { (x.reshaped(&[x.size()]), 0) } else { (x.clone(), axis) }
+}
+
+pub(super) fn is_elementwise(op: &dyn Op) -> bool {
     macro_rules! any {
         ($($type:ty),*) => { $(op.downcast::<$type>().is_some())||* };
     }
@@ -29,27 +39,34 @@ fn is_elementwise(op: &dyn Op) -> bool {
 impl Tensor {
     /// This device's part. A scalar stands for all parts.
     pub(crate) fn own_part(&self, (axis, over): Cut) -> Self {
-        let (Some(size), Some(scope)) = (self.shape().get(axis), graph::scope()) else {
-            return self.clone();
-        };
-        let len = size / scope.mesh.count(over);
+        let Some(scope) = graph::scope().filter(|_| self.ndim() > 0) else { return self.clone() };
+        let (whole, axis) = to_cut(self, axis);
+        let len = whole.shape()[axis] / scope.mesh.count(over);
         let start = device_index(over).cast(crate::DType::I64) * Fixed(len as u64);
-        self.dynamic_slice(axis as isize, &start, len)
+        whole.dynamic_slice(axis as isize, &start, len)
     }
 }
 
 impl Graph {
     /// The first inputs and all outputs have a cut, or none. None of them varies along it.
+    /// The outputs that are marked `gathered` are computed in parts, and returned whole.
     pub fn on_parts(
         &self,
         scope: Rc<Scope>,
         inputs: &[Option<Cut>],
         outputs: &[Option<Cut>],
+        gathered: &[bool],
     ) -> Self {
         let trace = Trace::open_staged(Some(scope.clone()));
         let len = self.types.len();
-        let mut replay =
-            Replay { graph: self, scope, wholes: vec![None; len], parts: vec![None; len] };
+        let mut replay = Replay {
+            graph: self,
+            scope,
+            wholes: vec![None; len],
+            parts: vec![None; len],
+            producers: vec![None; len],
+        };
+        self.nodes.iter().for_each(|node| replay.producers[node.outputs[0]] = Some(node));
         for (at, &value) in self.inputs.iter().enumerate() {
             let ty = &self.types[value];
             let Some(cut @ (axis, over)) = inputs.get(at).copied().flatten() else {
@@ -63,16 +80,16 @@ impl Graph {
         self.nodes
             .iter()
             .for_each(|node| replay.node(node, node.outputs.first().and_then(|&at| wanted[at])));
-        let output = |(&value, cut): (_, &Option<Cut>)| match *cut {
-            Some(cut) => replay.part(value, cut),
-            None => replay.whole(value),
+        let output = |(at, &value): (usize, _)| match outputs[at] {
+            Some(cut) if gathered.get(at) != Some(&true) => replay.part(value, cut),
+            _ => replay.whole(value),
         };
-        let results: Vec<_> = self.outputs.iter().zip(outputs).map(output).collect();
+        let results: Vec<_> = self.outputs.iter().enumerate().map(output).collect();
         trace.close(&results).expect("its results are its own").graph
     }
 
     /// The cut of each value that leads to a cut output, element by element.
-    fn wanted_in_parts(&self, outputs: &[Option<Cut>]) -> Vec<Option<Cut>> {
+    pub(super) fn wanted_in_parts(&self, outputs: &[Option<Cut>]) -> Vec<Option<Cut>> {
         let mut wanted = vec![None; self.types.len()];
         self.outputs.iter().zip(outputs).for_each(|(&at, &cut)| wanted[at] = wanted[at].or(cut));
         for node in self.nodes.iter().rev().filter(|node| is_elementwise(&*node.op)) {
@@ -91,13 +108,15 @@ struct Replay<'a> {
     scope: Rc<Scope>,
     wholes: Vec<Option<Tensor>>,
     parts: Vec<Option<(Cut, Tensor)>>,
+    producers: Vec<Option<&'a Node>>,
 }
 
 impl Replay<'_> {
     fn whole(&mut self, value: Value) -> Tensor {
         let gather = || {
             let ((axis, over), part) = self.parts[value].as_ref().expect("it is defined");
-            part.gathered(*over, *axis)
+            part.gathered(*over, if *axis == FLAT { 0 } else { *axis })
+                .reshaped(&self.graph.types[value].shape)
         };
         self.wholes[value].get_or_insert_with(gather).clone()
     }
@@ -107,6 +126,23 @@ impl Replay<'_> {
             return part.clone();
         }
         self.whole(value).own_part(cut)
+    }
+
+    /// This device's rows of the sum over devices of `aᵀ · b`, if `value` is that. With few
+    /// examples the factors of a weight's gradient are smaller than it is, so a CPU gathers
+    /// those.
+    fn part_from_factors(&mut self, value: Value, (axis, over): Cut) -> Option<Tensor> {
+        let (node, mesh) = (self.producers[value]?, &self.scope.mesh);
+        let product = node.op.downcast::<Whole<Dense>>().filter(|op| op.0.is_of_weights())?;
+        let [a, b] = [0, 1].map(|at| self.graph.types[node.inputs[at]].len());
+        let is_smaller = (a + b) * mesh.count(over) < self.graph.types[value].len();
+        (axis == 0 && is_smaller && mesh.is_on_cpu() && !mesh.spans_processes()).then(|| {
+            let [a, b] = [0, 1].map(|at| {
+                let own = self.whole(node.inputs[at]);
+                own.reshaped(&as_matrix(own.shape())).gathered(over, 0)
+            });
+            bind(Whole(product.0), &[&a.own_part((1, over)), &b])
+        })
     }
 
     fn node(&mut self, node: &Node, wanted: Option<Cut>) {
@@ -129,13 +165,17 @@ impl Replay<'_> {
             (Some(&AllReduce(axes)), _, Some(cut @ (axis, over)), None)
                 if (over - axes).is_empty() =>
             {
-                let part = self.whole(node.inputs[0]).exchange(over, Kind::SumScatter(axis));
+                let part = self.part_from_factors(node.inputs[0], cut).unwrap_or_else(|| {
+                    let (whole, axis) = to_cut(&self.whole(node.inputs[0]), axis);
+                    whole.exchange(over, Kind::SumScatter(axis))
+                });
                 self.parts[result] = Some((cut, part.all_reduce(axes - over)));
             }
             (_, Some(Reduce { reduction: Reduction::Sum, .. }), _, Some(((_, over), part)))
                 if self.graph.types[result].rank() == 0 =>
             {
-                let own = apply(node.op.clone(), &[&part.widened_float()]).remove(0);
+                let own =
+                    part.widened_float().reduce(Reduction::Sum, &Vec::from_iter(0..part.ndim()));
                 self.wholes[result] = Some(own.all_reduce(over).cast(part.dtype()));
             }
             _ => {

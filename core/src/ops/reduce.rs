@@ -1,5 +1,7 @@
 //! Sums, products, maxima and minima along axes.
 
+use gradlo_kernels::Terms;
+
 use super::operand::Fixed;
 use crate::autodiff::tangent_of;
 use crate::dtype::Scalar;
@@ -137,6 +139,20 @@ impl Reduction {
     }
 }
 
+/// The elements before, along and after some axes in rising order, if those are neighbours.
+pub(super) fn around(shape: &[usize], axes: &[usize]) -> Option<[usize; 3]> {
+    let (first, end) = (*axes.first()?, axes.last()? + 1);
+    let parts = [&shape[..first], &shape[first..end], &shape[end..]];
+    (end - first == axes.len()).then(|| parts.map(|sizes| sizes.iter().product()))
+}
+
+/// Whether a kernel takes such a sum faster than XLA, which can fuse what makes the terms.
+pub(super) fn is_long_sum([outer, len, inner]: [usize; 3]) -> bool {
+    outer * len * inner >= 1 << 10
+        && len >= if inner == 1 { 32 } else { 8 }
+        && !(2..4).contains(&inner)
+}
+
 #[derive(Clone, Hash)]
 pub(super) struct Reduce {
     pub reduction: Reduction,
@@ -147,6 +163,21 @@ impl Reduce {
     /// Repeats a result along the reduced axes of `input`.
     fn spread(&self, result: &Tensor, input: &Type) -> Tensor {
         result.broadcast_in(&input.shape, input.other_axes(&self.axes))
+    }
+
+    fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Vec<Ssa>> {
+        let sizes = around(&inputs[0].ty.shape, &self.axes).filter(|&sizes| is_long_sum(sizes))?;
+        let results = [result.clone()];
+        (self.reduction == Reduction::Sum).then(|| {
+            code.float_kernel("sum", sizes, inputs, &results, |sizes, call| {
+                gradlo_kernels::sum(
+                    call.output(),
+                    Terms::Plain(call.input(0)),
+                    *sizes,
+                    call.threads(),
+                );
+            })
+        })?
     }
 
     /// XLA's CPU code for a maximum that keeps NaN is several times as slow as that for integers.
@@ -195,6 +226,9 @@ impl Primitive for Reduce {
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         code.count(&inputs[0].ty, 1);
+        if let Some(mut sum) = self.kernel(code, inputs, result) {
+            return sum.remove(0);
+        }
         let is_extreme = matches!(self.reduction, Reduction::Max | Reduction::Min);
         if is_extreme && result.dtype == DType::F32 && code.target.mesh.is_on_cpu() {
             return code.define(inputs, |x| self.extreme_by_bits(&x[0]));

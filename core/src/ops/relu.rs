@@ -1,4 +1,4 @@
-//! The rectifier, and the gate that is its derivative. Both fuse into a dense product.
+//! The rectifier, and the gate that is its derivative. Both fuse into the kernel before them.
 
 use crate::Tensor;
 use crate::dtype::Scalar;

@@ -2,8 +2,6 @@
 //!
 //! All sorts are stable. NaN is above every number, and −0 equals 0.
 
-use gradlo_pjrt::ffi::{Call, Handler};
-
 use super::iota;
 use super::operand::Fixed;
 use crate::error::{OrPanic, ensure};
@@ -104,7 +102,7 @@ impl Primitive for Order {
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         let (ty, axis) = (&inputs[0].ty, self.axis);
-        if let Some(threads) = code.target.kernel_threads.filter(|_| ty.dtype.size() <= 4) {
+        if code.target.has_kernels && ty.dtype.size() <= 4 {
             let last = ty.rank() - 1;
             let keys = code.define(inputs, |x| {
                 let keys = x[0].moved(axis, last).sort_keys().cast(DType::I32);
@@ -112,8 +110,15 @@ impl Primitive for Order {
                 if self.is_descending { !keys } else { keys }
             });
             let rows = keys.ty.resized(last, self.len);
-            let order = code.kernel(Self::NAME, &[&keys], &[("threads", threads)], &rows);
-            return code.define(&[&order], |order| order[0].moved(last, axis));
+            let order = code.kernel("sort", (), &[&keys], &[rows], |(), call| {
+                gradlo_kernels::smallest(
+                    call.output(),
+                    call.input(0),
+                    call.width(0),
+                    call.threads(),
+                );
+            });
+            return code.define(&[&order[0]], |order| order[0].moved(last, axis));
         }
         if self.len < ty.shape[axis] && ty.dtype.accumulator() == DType::F32 {
             // XLA selects f32 values without sorting all. It tells apart zeros and NaNs by sign.
@@ -149,14 +154,5 @@ impl Primitive for Order {
 
     fn batch(&self, batch: &Batch) -> Tensor {
         batch.bind(Self { axis: self.axis + 1, ..*self })
-    }
-}
-
-impl Handler for Order {
-    const NAME: &'static str = "gradlo_order";
-
-    fn run(mut call: Call<'_>) {
-        let ((shape, keys), threads) = (call.input(0), call.attribute("threads") as usize);
-        gradlo_kernels::smallest(call.output(), keys, shape[shape.len() - 1], threads);
     }
 }

@@ -2,10 +2,10 @@
 //! f32, and booleans and integers give f32.
 
 use super::operand::Fixed;
-use super::reduce::{Reduction, reductions};
+use super::reduce::{Reduction, around, reductions};
 use crate::error::{OrPanic, ensure};
 use crate::graph::{Fusion, fused};
-use crate::shape::Type;
+use crate::shape::{Dims, Type};
 use crate::{Axes, DType, Tensor};
 
 reductions! {
@@ -50,6 +50,11 @@ fn sum_over(x: &Tensor, axes: &[usize], fewer: u64) -> Tensor {
 #[track_caller]
 fn variance(x: &Tensor, axes: &[usize], fewer: u64) -> Tensor {
     let x = wide(x);
+    if let Some(sizes @ [_, len @ (2..), _]) = around(x.shape(), axes) {
+        let [_, variance] = super::moments(&x.reshaped(&sizes));
+        let shape: Dims = x.ty().other_axes(axes).iter().map(|&axis| x.shape()[axis]).collect();
+        return variance.reshaped(&shape) * Fixed(len as f64 / (len as u64 - fewer) as f64);
+    }
     sum_over(&(&x - sum_over(&x, axes, 0).kept(x.ty(), axes, true)).square(), axes, fewer)
 }
 

@@ -7,16 +7,15 @@ use std::ops::{Add, BitXor};
 use std::sync::Arc;
 
 use gradlo_kernels::{Word, threefry};
-use gradlo_pjrt::ffi::{Call, Handler};
 use smallvec::smallvec;
 
 use super::composite::{Composite, Whole};
 use super::{Fixed, constant, iota};
 use crate::autodiff::Backward;
 use crate::dtype::Scalar;
-use crate::graph::{Batch, Lowering, Op, Ssa, Tensors, Types, bind};
+use crate::graph::{Batch, Lowering, Ssa, Tensors, Types, bind};
 use crate::shape::Type;
-use crate::{DType, Tensor};
+use crate::{DType, KernelCall, Tensor};
 
 /// The key derived from each key for a u32 beside it. JAX's `split` gives those for 0, 1 and so on.
 #[track_caller]
@@ -71,29 +70,19 @@ impl Composite for Threefry {
     }
 
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>> {
-        let config = [
-            ("fold_in", usize::from(*self == Self::FoldIn)),
-            ("threads", code.target.kernel_threads?),
-        ];
-        Some(vec![code.kernel(Self::NAME, inputs, &config, &results[0])])
-    }
-
-    fn fuse(&self, _: &dyn Op) -> Option<Arc<dyn Op>> {
-        None
+        code.target.has_kernels.then(|| code.kernel("threefry", *self, inputs, results, Self::run))
     }
 }
 
-impl Handler for Threefry {
-    const NAME: &'static str = "gradlo_threefry";
-
-    fn run(mut call: Call<'_>) {
-        let (out, (keys, _)) = (call.output::<u32>(), call.input::<u32>(0).1.as_chunks());
-        let threads = call.attribute("threads") as usize;
+impl Threefry {
+    fn run(&self, call: &mut KernelCall) {
+        let (out, (keys, _)) = (call.output::<u32>(), call.input::<u32>(0).as_chunks());
         let parts = out.chunks_mut(out.len() / keys.len()).zip(keys);
-        if call.attribute("fold_in") == 0 {
-            return parts.for_each(|(out, &key)| gradlo_kernels::random_bits(out, key, threads));
+        if *self != Self::FoldIn {
+            return parts
+                .for_each(|(out, &key)| gradlo_kernels::random_bits(out, key, call.threads()));
         }
-        for ((out, key), &index) in parts.zip(call.input(1).1) {
+        for ((out, key), &index) in parts.zip(call.input(1)) {
             let words = threefry(key.map(Wrapping), [0, index].map(Wrapping));
             out.copy_from_slice(&words.map(|word| word.0));
         }

@@ -1,15 +1,15 @@
 //! The Cholesky factor, and solving with a triangular matrix.
 
+use bytemuck::Pod;
 use gradlo_kernels::Real;
-use gradlo_pjrt::ffi::{Call, Element, Handler};
 
 use super::add_tangents;
 use super::matmul::Form;
 use super::operand::Fixed;
-use crate::Tensor;
 use crate::error::{OrPanic, ensure};
 use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, bind, fused, nonlinear};
 use crate::shape::{self, Dims, Type};
+use crate::{DType, Element, KernelCall, Tensor};
 
 /// The half of a matrix that [`Tensor::solve_triangular`] reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,17 +78,8 @@ fn check_system(a: &Type, b: &Type) -> Result<Dims, String> {
 /// Larger matrices are left to XLA, which works on blocks.
 const KERNEL_UP_TO: usize = 256;
 
-fn kernel(
-    code: &mut Lowering,
-    name: &str,
-    inputs: &[&Ssa],
-    config: &[(&str, usize)],
-    result: &Type,
-) -> Option<Ssa> {
-    let size = result.shape[result.rank() - 2];
-    let threads = code.target.kernel_threads.filter(|_| size <= KERNEL_UP_TO)?;
-    let common = [("size", size), ("bytes", result.dtype.size()), ("threads", threads)];
-    Some(code.kernel(name, inputs, &[config, &common].concat(), result))
+fn has_kernel(code: &Lowering, result: &Type) -> bool {
+    code.target.has_kernels && result.shape[result.rank() - 2] <= KERNEL_UP_TO
 }
 
 /// Of symmetric matrices.
@@ -106,9 +97,13 @@ impl Primitive for Cholesky {
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         code.count(result, result.shape[result.rank() - 1].div_ceil(3));
-        let factor = kernel(code, Self::NAME, inputs, &[], result).unwrap_or_else(|| {
+        let factor = if has_kernel(code, result) {
+            let run = if result.dtype == DType::F32 { factor::<f32> } else { factor::<f64> };
+            code.kernel("cholesky", result.dtype, inputs, std::slice::from_ref(result), run)
+                .remove(0)
+        } else {
             code.emit("stablehlo.cholesky", inputs, format_args!("lower = true"), result)
-        });
+        };
         // What is left in the other half is not defined.
         code.define(&[&factor], |factor| factor[0].tril(0))
     }
@@ -156,9 +151,11 @@ impl Primitive for Solve {
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         code.count(result, result.shape[result.rank() - 2]);
         let is_lower = self.triangle == Triangle::Lower;
-        let config = [("lower", is_lower.into()), ("transposed", self.is_transposed.into())];
-        if let Some(solution) = kernel(code, Self::NAME, inputs, &config, result) {
-            return solution;
+        if has_kernel(code, result) {
+            let run = if result.dtype == DType::F32 { solve::<f32> } else { solve::<f64> };
+            let (form, results) =
+                (([is_lower, self.is_transposed], result.dtype), [result.clone()]);
+            return code.kernel("solve_triangular", form, inputs, &results, run).remove(0);
         }
         let attributes = format_args!(
             "left_side = true, lower = {is_lower}, unit_diagonal = false, transpose_a = \
@@ -196,29 +193,12 @@ impl Primitive for Solve {
     }
 }
 
-impl Handler for Cholesky {
-    const NAME: &'static str = "gradlo_cholesky";
-
-    fn run(call: Call<'_>) {
-        fn run<T: Real + Element>(mut call: Call<'_>) {
-            let [size, threads] = ["size", "threads"].map(|name| call.attribute(name) as usize);
-            gradlo_kernels::cholesky::<T>(call.output(), call.input(0).1, size, threads);
-        }
-        if call.attribute("bytes") == 4 { run::<f32>(call) } else { run::<f64>(call) }
-    }
+fn factor<T: Real + Element + Pod>(_: &DType, call: &mut KernelCall) {
+    gradlo_kernels::cholesky::<T>(call.output(), call.input(0), call.width(0), call.threads());
 }
 
-impl Handler for Solve {
-    const NAME: &'static str = "gradlo_solve_triangular";
-
-    fn run(call: Call<'_>) {
-        fn run<T: Real + Element>(mut call: Call<'_>) {
-            let [size, threads] = ["size", "threads"].map(|name| call.attribute(name) as usize);
-            let (out, form) =
-                (call.output::<T>(), ["lower", "transposed"].map(|name| call.attribute(name) != 0));
-            out.copy_from_slice(call.input(1).1);
-            gradlo_kernels::solve_triangular(out, call.input(0).1, size, form, threads);
-        }
-        if call.attribute("bytes") == 4 { run::<f32>(call) } else { run::<f64>(call) }
-    }
+fn solve<T: Real + Element + Pod>(&(form, _): &([bool; 2], DType), call: &mut KernelCall) {
+    let out = call.output::<T>();
+    out.copy_from_slice(call.input(1));
+    gradlo_kernels::solve_triangular(out, call.input(0), call.width(0), form, call.threads());
 }

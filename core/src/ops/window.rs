@@ -1,5 +1,6 @@
 //! Sums, maxima and minima of sliding windows, and the padding that convolutions share.
 
+use super::fusion::{Finish, Finishing};
 use super::reduce::Reduction;
 use super::slice::Span;
 use crate::Tensor;
@@ -83,6 +84,11 @@ pub(super) fn count_windows(
     Ok((0..sizes.len())
         .map(|axis| (padded[axis] + strides[axis] - extents[axis]) / strides[axis])
         .collect())
+}
+
+/// Up to three sizes as the kernels take them, with `fill` for the first axes.
+pub(super) fn in_three(sizes: &[usize], fill: usize) -> [usize; 3] {
+    [0, 1, 2].map(|at: usize| (at + sizes.len()).checked_sub(3).map_or(fill, |at| sizes[at]))
 }
 
 type Sizes<'a> = &'a [usize];
@@ -172,6 +178,30 @@ impl Slide {
         format!("window_dimensions = {window}, window_strides = {strides}")
     }
 
+    /// The windows as the kernels take them: along up to three axes, with channels after those.
+    fn pool(&self, input: &Type) -> Option<gradlo_kernels::Pool> {
+        let slides = |&axis: &usize| (self.window[axis], self.strides[axis]) != (1, 1);
+        let axes = (0..input.rank()).find(slides)?..(0..input.rank()).rfind(slides)? + 1;
+        let (channels, taps): (usize, usize) =
+            (input.shape[axes.end..].iter().product(), self.window.iter().product());
+        let wins = axes.len() <= 3 && channels >= 4 && input.len() >= 1 << 10 && taps < 1 << 16;
+        let [image, window, strides] =
+            [&input.shape, &self.window, &self.strides].map(|sizes| &sizes[axes.clone()]);
+        (wins && self.reduction != Reduction::Min).then(|| gradlo_kernels::Pool {
+            image: in_three(image, 1),
+            window: in_three(window, 1),
+            strides: in_three(strides, 1),
+            channels,
+        })
+    }
+
+    fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>> {
+        let settings = (self.pool(&inputs[0].ty)?, self.reduction == Reduction::Max);
+        code.float_kernel(self.name(), settings, inputs, results, |(pool, is_max), call| {
+            pool.forward(call.output(), call.input(0), *is_max, call.threads());
+        })
+    }
+
     fn batched(&self) -> Self {
         let [window, strides] =
             [&self.window, &self.strides].map(|x| [&[1], &x[..]].concat().into());
@@ -195,6 +225,9 @@ impl Primitive for Slide {
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         code.count(result, self.window.iter().product());
+        if let Some(mut made) = self.kernel(code, inputs, std::slice::from_ref(result)) {
+            return made.remove(0);
+        }
         let attributes = format_args!("{}", self.attributes());
         self.reduction.lower(code, "stablehlo.reduce_window", inputs[0], attributes, result)
     }
@@ -232,9 +265,36 @@ impl Primitive for Slide {
 /// For each window of its second input, the element of the first where the second has its extreme.
 /// Transposed, it adds each element of the first input to that place.
 #[derive(Clone, Hash)]
-struct Pick {
+pub(super) struct Pick {
     slide: Slide,
     is_transposed: bool,
+}
+
+impl Finishing for Pick {
+    fn own_finish(&self) -> Finish {
+        Finish::default()
+    }
+
+    /// An epilogue takes the channels for the last axis.
+    fn has_kernel(&self, _: &Type, result: &Type) -> bool {
+        let fits = |pool: gradlo_kernels::Pool| result.shape.ends_with(&[pool.channels]);
+        self.is_transposed && self.slide.pool(result).is_some_and(fits)
+    }
+
+    fn finished(
+        &self,
+        code: &mut Lowering,
+        finish: Finish,
+        inputs: &[&Ssa],
+        results: &[Type],
+    ) -> Option<Vec<Ssa>> {
+        let (name, settings) =
+            (finish.after("window_max, gradient"), (self.slide.pool(&results[0])?, finish));
+        code.float_kernel(&name, settings, inputs, results, |(pool, finish), call| {
+            let (out, inputs) = (call.output(), [call.input(1), call.input(0)]);
+            pool.max_backward(out, inputs, finish.epilogue(call), call.threads());
+        })
+    }
 }
 
 impl Primitive for Pick {
@@ -247,6 +307,12 @@ impl Primitive for Pick {
     }
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
+        if self.has_kernel(&inputs[0].ty, result)
+            && let Some(mut made) =
+                self.finished(code, Finish::default(), inputs, std::slice::from_ref(result))
+        {
+            return made.remove(0);
+        }
         let (scalar, attributes) = (result.with_shape(&[]), self.slide.attributes());
         let stays = if self.slide.reduction == Reduction::Max { "GE" } else { "LE" };
         let (zero, attributes) = (code.zeros(&scalar), format_args!("{attributes}"));

@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 use super::Runtime;
 use crate::cache::Cache;
 use crate::graph::{Module, Target};
+use crate::profile::Kind;
 use crate::{Error, ErrorKind, Mesh, Result};
 
 /// Executables by the hash of their options and program, shared by all functions.
@@ -19,12 +20,12 @@ impl Runtime {
     }
 
     pub(crate) fn target(&self, mesh: &Mesh) -> Target {
-        let local = mesh.local_replicas().len();
-        let threads = (gradlo_kernels::cores() / local.max(1)).max(1);
-        let is_bridged = self.0.network.is_some() && mesh.spans_processes() && local > 0;
+        let is_here = !mesh.local_replicas().is_empty();
+        let is_bridged = self.0.network.is_some() && mesh.spans_processes() && is_here;
         Target {
             mesh: mesh.clone(),
-            kernel_threads: self.0.has_kernels.then_some(threads),
+            has_kernels: self.0.may_use_kernels && gradlo_kernels::are_usable(),
+            may_call_users: self.0.may_use_kernels,
             is_bridged,
         }
     }
@@ -34,6 +35,14 @@ impl Runtime {
         let known = mesh.devices().iter().filter(|device| device.is_local() || !mesh.is_on_cpu());
         let devices = known.map(|device| device.raw.id()).collect();
         let mut options = CompileOptions { devices, overrides: self.0.overrides.clone() };
+        if mesh.is_on_cpu()
+            && !["stablehlo.while", "stablehlo.if"].iter().any(|op| module.text.contains(op))
+        {
+            // Without it, each weight that the backward pass reads is copied before its update.
+            let analysis =
+                options.overrides.entry("xla_cpu_copy_insertion_use_region_analysis".into());
+            analysis.or_insert(Value::Bool(true));
+        }
         let mut skipped = Vec::new();
         if mesh.is_on_cpu() && mesh.local_replicas().len() >= gradlo_kernels::cores() {
             // The replicas fill the cores already, so cutting loops into tasks only adds waiting.
@@ -56,12 +65,16 @@ impl Runtime {
         EXECUTABLES.get_or_make(&key, || {
             let _at_work = (crate::system::AtWork::begin(), self.0.job.map(|job| job.busy()));
             let _span = tracing::info_span!("compile", bytes = module.text.len()).entered();
+            let _timed = crate::profile::Timed::start(Kind::Host, || {
+                "compiling, or loading a program".into()
+            });
             let stored = disk.and_then(|disk| disk.load(&key));
             if let Some(executable) = stored.and_then(|bytes| client.deserialize(&bytes).ok()) {
                 return Ok(Arc::new(executable));
             }
             let failed = |error| Error::new(ErrorKind::Compile, explain(&error));
             let executable = client.compile(&module.text, &options).map_err(failed)?;
+            crate::system::return_freed_memory();
             // Not every plugin can serialize every program.
             if let Some((disk, Ok(bytes))) = disk.map(|disk| (disk, executable.serialize())) {
                 disk.store(&key, &bytes);

@@ -41,7 +41,12 @@ impl Pact {
             return None;
         }
         // This text is the same on any host, whatever its devices and its cores.
-        let neutral = Target { mesh: mesh.clone(), kernel_threads: None, is_bridged: false };
+        let neutral = Target {
+            mesh: mesh.clone(),
+            has_kernels: false,
+            may_call_users: false,
+            is_bridged: false,
+        };
         let (module, (label, inputs)) = (graph.clone().lower(&neutral, &[]), describe());
         let cuts: Vec<_> = shardings.iter().map(|sharding| &sharding.cuts).collect();
         let is_own = shardings.iter().map(|sharding| !sharding.mesh.spans_processes()).collect();

@@ -12,6 +12,7 @@ use super::turn::Turn;
 use super::{Pact, Runtime, Sharding, Shards, fingerprint};
 use crate::cache::lock;
 use crate::graph::{Graph, Module, Suspects, Tensors};
+use crate::profile::{Kind, Timed};
 use crate::shape::Type;
 use crate::system::{self, AtWork};
 use crate::tensor::Data;
@@ -33,6 +34,8 @@ pub(crate) struct Program {
     executable: Option<Arc<Executable>>,
     /// The groups of devices that meet in the job's network, until the first run prepares them.
     groups: Mutex<Vec<Vec<u32>>>,
+    /// Whether its devices, which are all in this process, meet in gradlo's collectives.
+    meets_locally: bool,
     interface: Interface,
     memory_checked: AtomicBool,
     flops: f64,
@@ -53,10 +56,12 @@ impl Program {
             |group: Vec<usize>| group.iter().map(|&at| mesh.devices()[at].id() as u32).collect();
         let groups = module.crossed.iter().flat_map(|&axes| mesh.groups(axes)).map(ids);
         let groups = Vec::from_iter(groups).into();
+        let meets_locally = !module.crossed.is_empty() && !mesh.spans_processes();
         interface.outputs.extend(suspects.as_ref().map(verdicts));
         Ok(Self {
             executable,
             groups,
+            meets_locally,
             interface,
             memory_checked: AtomicBool::new(false),
             flops,
@@ -160,7 +165,10 @@ impl Program {
             pact.keep(job, mesh, &Vec::from_iter(inputs.iter().map(|shards| &**shards)))
         };
         let run = joint.map(agree).transpose()?;
-        turn.iter_mut().for_each(|turn| turn.wait_for_room(mesh));
+        let is_bridged = self.meets_locally || mesh.spans_processes();
+        turn.iter_mut().for_each(|turn| turn.wait_for_room(is_bridged));
+        let local = self.meets_locally.then(crate::ops::begin_local_run);
+        let timed = Timed::start(Kind::Run, || "XLA's own code".into());
         let mut guards = Vec::new();
         if let Some((_, job)) = joint {
             let (network, groups) =
@@ -183,11 +191,17 @@ impl Program {
         let results = executable
             .execute(arguments, keep)
             .inspect_err(|e| note(Some(e)))
+            .inspect_err(|e| local.iter().for_each(|run| run.abandon(e.to_string())))
             .map_err(run_failed)?;
         let ends =
             || results.chunks(outputs.len().max(1)).rev().filter_map(|own| own[0].ready().ok());
         if let Some(end) = ends().next().filter(|end| !end.is_ready().unwrap_or(true)) {
-            let _ = end.on_ready(move |_| drop(at_work));
+            let _ = end.on_ready(move |_| drop((at_work, timed)));
+        }
+        for (run, end) in local.iter().flat_map(|run| ends().map(|end| (run.clone(), end))) {
+            let _ = end.on_ready(move |outcome| {
+                outcome.err().into_iter().for_each(|error| run.abandon(error.to_string()));
+            });
         }
         for (guard, end) in guards.into_iter().zip(ends()) {
             let _ = end.on_ready(move |outcome| {
@@ -195,7 +209,7 @@ impl Program {
                 drop(guard);
             });
         }
-        turn.iter_mut().for_each(|turn| turn.note(mesh, ends()));
+        turn.iter_mut().for_each(|turn| turn.note(mesh, is_bridged, ends()));
         Ok((results, run))
     }
 

@@ -6,6 +6,7 @@ use gradlo_pjrt::{Buffer, HostMemory};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Sharding;
+use crate::profile::{Kind, Timed};
 use crate::shape::Type;
 use crate::{Error, Result};
 
@@ -66,6 +67,7 @@ impl Shards {
     ) -> Result<Self> {
         let _span =
             tracing::debug_span!("transfer", to = "device", bytes = whole.bytes()).entered();
+        let _timed = Timed::start(Kind::Host, || "copying to a device".into());
         let part = sharding.local(whole);
         let buffers = sharding.mesh.local_replicas().iter().map(|&replica| {
             let ((memory, offset), device) = (source(replica), sharding.mesh.devices()[replica]);
@@ -96,6 +98,7 @@ impl Shards {
         mut is_chosen: impl FnMut(usize) -> bool,
     ) -> Result<()> {
         let _span = tracing::debug_span!("transfer", to = "host", bytes = whole.bytes()).entered();
+        let _timed = Timed::start(Kind::Copy, || "copying to the host".into());
         let local = self.sharding.mesh.local_replicas().iter().zip(&*self.buffers);
         for (&replica, buffer) in local.filter(|(replica, _)| is_chosen(**replica)) {
             let runs = self.sharding.runs(whole, replica);

@@ -12,7 +12,7 @@ use super::options::Settings;
 use super::plugin::{Loader, Platform, variable};
 use super::{Device, Options};
 use crate::error::ensure;
-use crate::{Error, Mesh, Result, machine, ops, system};
+use crate::{Error, Mesh, Result, kernel, machine, system};
 
 pub(super) struct State {
     pub client: &'static Client,
@@ -27,7 +27,7 @@ pub(super) struct State {
     pub default_mesh: Mesh,
     /// The XLA flags of every compilation.
     pub overrides: BTreeMap<String, Value>,
-    pub has_kernels: bool,
+    pub may_use_kernels: bool,
     pub disk_cache: Option<DiskCache>,
 }
 
@@ -79,9 +79,8 @@ impl State {
         };
         let network =
             job.zip(mpi).map(|(job, path)| Network::start(job, &path, each)).transpose()?;
-        if network.is_some() {
-            client.plugin().register::<ops::Bridge>().map_err(|error| error.to_string())?;
-        }
+        let has_door = is_cpu && client.plugin().register::<kernel::Door>().is_ok();
+        ensure!(has_door || network.is_none(), "the plugin cannot call gradlo's collectives");
 
         system::skip_destructors_while_at_work();
         if settings.finds_nans {
@@ -98,16 +97,13 @@ impl State {
         let off = off.iter().map(|name| (name.to_string(), Value::Bool(false)));
         let flags = settings.flags.into_iter().map(|(name, text)| (name, flag_value(text)));
         if is_cpu {
-            system::keep_freed_memory();
+            client.plugin().recycle_memory();
         }
         Ok(Self {
             client,
             default_mesh: Mesh::single(devices[own * each]),
             overrides: off.chain(flags).collect(),
-            has_kernels: is_cpu
-                && settings.may_use_kernels
-                && gradlo_kernels::OPTIMIZED
-                && ops::register_kernels(client.plugin()).is_ok(),
+            may_use_kernels: has_door && settings.may_use_kernels,
             disk_cache: cache.map(|cache| DiskCache::new(cache.join("programs"), &plugin, client)),
             plugin,
             gpus,

@@ -1,10 +1,9 @@
 //! Scaled dot-product attention.
 
-use gradlo_core::functional::{type_of, widened};
-use gradlo_core::{DType, KeepDims, Tensor, einsum, one_program};
+use gradlo_core::functional::{Attend, type_of, widened};
+use gradlo_core::{Tensor, one_program};
 
 use super::Mask;
-use super::cache::positions;
 use crate::{Dropout, Mode};
 
 /// `softmax(queries · keysᵀ / √size) · values`, from `[batch, heads, queries, size]` and two of
@@ -31,38 +30,20 @@ pub(super) fn attend(
     dropout: Dropout,
     mode: &mut Mode,
 ) -> Tensor {
-    let shape @ [batch, heads, queries, keys] = check([q, k, v], mask);
-    let (groups, size) = (k.shape()[1], q.shape()[3]);
+    let shape @ [_, _, queries, keys] = check([q, k, v], mask);
     assert!(
         !mask.is_causal || start.is_some() || queries == keys,
         "attention: a causal mask needs as many queries as keys, not {queries} and {keys}. Say \
          how they line up with Mask::pairs"
     );
-    // The heads of a group are more queries for the same keys.
-    let rows = heads / groups * queries;
-    // The scores may pass the largest f16.
-    let [q, k] = [q, k].map(|x| if x.dtype() == DType::F16 { widened(x) } else { x.clone() });
-    let grouped = (q * (size as f64).sqrt().recip()).reshape([batch, groups, rows, size]);
-    let scores = widened(&einsum("bgqd,bgkd->bgqk", [&grouped, &k])).reshape(shape);
-    let scores = mask.biases.iter().fold(scores, |x, bias| &x + bias.cast(x.dtype()));
-
-    let last_seen = match start {
-        _ if mask.is_causal => Some(positions(start, queries).expand_dims(-1)),
-        Some(start) => Some(start + queries - 1),
-        None => None,
+    let attend = Attend {
+        is_causal: mask.is_causal,
+        start: start.cloned(),
+        bias: mask.biases.iter().map(|bias| bias.cast(widened(q).dtype())).reduce(|a, b| a + b),
+        allowed: mask.allowed.iter().cloned().reduce(|a, b| a & b),
+        kept: dropout.draw(&shape, q, mode),
     };
-    let in_order = last_seen.map(|last| Tensor::arange(keys).less_equal(last));
-    let allowed = in_order.into_iter().chain(mask.allowed.iter().cloned()).reduce(|a, b| a & b);
-    let scores = allowed.iter().fold(scores, |x, allowed| allowed.select(x, f32::NEG_INFINITY));
-    let weights = if mask.allowed.is_empty() && mask.biases.is_empty() {
-        scores.softmax(-1)
-    } else {
-        let is_blind = scores.equal(f32::NEG_INFINITY).all_along(KeepDims(-1));
-        is_blind.select(0, is_blind.select(0, scores).softmax(-1))
-    };
-    let weights =
-        dropout.forward(&weights, mode).cast(v.dtype()).reshape([batch, groups, rows, keys]);
-    weights.matmul(v).reshape([batch, heads, queries, v.shape()[3]])
+    attend.apply([q, k, v])
 }
 
 /// The shape of the scores.

@@ -22,7 +22,7 @@ pub enum Collective<'a> {
 }
 
 /// The type of a sum's elements. Integers wrap, so their sign does not matter.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 #[allow(missing_docs)]
 pub enum Summand {
     F32,
@@ -67,6 +67,17 @@ impl Group {
             positions,
             rank,
         })
+    }
+
+    /// Of devices that are all in this process.
+    pub fn local(size: usize) -> Self {
+        Self {
+            rendezvous: Rendezvous::new(size),
+            communicator: None,
+            places: (0..size).map(|slot| (0, slot)).collect(),
+            positions: vec![(0..size).collect()],
+            rank: 0,
+        }
     }
 
     pub fn slot(&self, position: usize) -> usize {

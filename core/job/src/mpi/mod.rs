@@ -5,6 +5,7 @@
 
 mod group;
 mod library;
+mod local;
 mod pmi;
 mod rendezvous;
 
@@ -16,6 +17,7 @@ use std::sync::{Arc, Mutex};
 use group::Group;
 pub use group::{Collective, Summand};
 use library::Library;
+pub use local::{LocalRun, Share};
 
 use crate::{Job, Result, lock};
 
@@ -59,7 +61,10 @@ impl Network {
     ) {
         let _paused = self.job.paused();
         let group = lock(&self.groups).get(devices).expect("the group was prepared").clone();
-        group.rendezvous.join(group.slot(position), input, output, |inputs, outputs| {
+        let lent = (vec![input], vec![output]);
+        let joined = group.rendezvous.join(group.slot(position), lent, |all| {
+            let (inputs, outputs): &mut (Vec<_>, Vec<_>) =
+                &mut all.into_iter().map(|mut own| (own.0[0], own.1.remove(0))).unzip();
             let _blocked = self.job.blocked();
             let work = AssertUnwindSafe(|| group.perform(collective, inputs, outputs));
             if let Err(cause) = catch_unwind(work).unwrap_or(Err("a panic".into())) {
@@ -71,5 +76,6 @@ impl Network {
             }
             self.job.note_progress();
         });
+        joined.expect("a job is ended, never abandoned");
     }
 }

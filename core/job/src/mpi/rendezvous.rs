@@ -2,7 +2,10 @@
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
-use crate::lock;
+use crate::{Result, lock};
+
+/// The inputs and outputs of one thread.
+pub type Lent<'a> = (Vec<&'a [u8]>, Vec<&'a mut [u8]>);
 
 pub struct Rendezvous {
     state: Mutex<State>,
@@ -10,51 +13,54 @@ pub struct Rendezvous {
 }
 
 struct State {
-    slots: Vec<Option<(*const [u8], *mut [u8])>>,
-    arrived: usize,
+    slots: Vec<Option<Lent<'static>>>,
+    /// Whether a thread is at work on the buffers.
+    is_working: bool,
     round: u64,
+    /// Why some thread will never arrive.
+    failure: Option<String>,
 }
-
-// SAFETY: the pointers stand for `&[u8]` and `&mut [u8]`, which are `Send`.
-unsafe impl Send for State {}
 
 impl Rendezvous {
     pub fn new(threads: usize) -> Self {
-        let state = State { slots: vec![None; threads], arrived: 0, round: 0 };
+        let slots = (0..threads).map(|_| None).collect();
+        let state = State { slots, is_working: false, round: 0, failure: None };
         Self { state: Mutex::new(state), done: Condvar::new() }
     }
 
-    /// Returns when each slot has been filled and one thread has done `work` on all. If that
-    /// panics, the others never return.
-    pub fn join(
-        &self,
-        slot: usize,
-        input: &[u8],
-        output: &mut [u8],
-        work: impl FnOnce(&[&[u8]], &mut [&mut [u8]]),
-    ) {
+    /// Returns when each slot has been filled and one thread has done `work` on all, or when the
+    /// rendezvous has been abandoned. If the work panics, the others never return.
+    pub fn join(&self, slot: usize, lent: Lent, work: impl FnOnce(Vec<Lent>)) -> Result<()> {
         let mut state = lock(&self.state);
         assert!(state.slots[slot].is_none(), "a device is in two collectives at once");
-        state.slots[slot] = Some((input, output));
-        state.arrived += 1;
-        if state.arrived < state.slots.len() {
+        // SAFETY: only the lifetime changes. This thread stays here until it has taken the buffers
+        // back, or the work on them has ended, and `work` cannot keep them.
+        state.slots[slot] = Some(unsafe { std::mem::transmute::<Lent, Lent<'static>>(lent) });
+        if state.slots.iter().any(Option::is_none) {
             let round = state.round;
             while state.round == round {
+                if let Some(cause) = state.failure.clone().filter(|_| !state.is_working) {
+                    state.slots[slot] = None;
+                    return Err(cause);
+                }
                 state = self.done.wait(state).unwrap_or_else(PoisonError::into_inner);
             }
-            return;
+            return Ok(());
         }
-        // SAFETY: each pair was lent by a thread that stays in this function, and leaves it alone,
-        // until the round ends below. No slot can be filled again before that.
-        let lent = |&(input, output): &(*const [u8], *mut [u8])| unsafe { (&*input, &mut *output) };
-        let (inputs, mut outputs): (Vec<_>, Vec<_>) =
-            state.slots.iter().flatten().map(lent).unzip();
+        let all = state.slots.iter_mut().filter_map(Option::take).collect();
+        state.is_working = true;
         drop(state);
-        work(&inputs, &mut outputs);
+        work(all);
         let mut state = lock(&self.state);
-        state.slots.fill(None);
-        (state.arrived, state.round) = (0, state.round + 1);
+        (state.is_working, state.round) = (false, state.round + 1);
         drop(state);
+        self.done.notify_all();
+        Ok(())
+    }
+
+    /// Sends away those who wait, now and later.
+    pub fn abandon(&self, cause: &str) {
+        lock(&self.state).failure.get_or_insert_with(|| cause.into());
         self.done.notify_all();
     }
 }

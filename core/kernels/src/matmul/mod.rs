@@ -1,201 +1,241 @@
-//! The f32 matrix product with an epilogue: its operands, and how it is shared among threads.
+//! The f32 matrix product with an epilogue: how it is cut into blocks for the caches, and into
+//! tasks for the threads.
 
-mod general;
-#[cfg(target_arch = "x86_64")]
-mod large;
+mod dots;
+mod tile;
 
 use std::ops::Range;
 
-use crate::threads;
+pub use tile::peak_rate;
+pub(crate) use tile::{Ahead, Panels, multiply};
 
-/// A dense matrix, stored by rows or by columns.
-#[derive(Clone, Copy, Debug)]
-pub struct Matrix<'a> {
-    data: &'a [f32],
-    rows: usize,
-    cols: usize,
-    row_stride: usize,
-    col_stride: usize,
-}
-
-impl<'a> Matrix<'a> {
-    /// Views `data` as `rows` rows of `cols` values. Panics if the length differs.
-    pub fn new(data: &'a [f32], rows: usize, cols: usize) -> Self {
-        assert_eq!(Some(data.len()), rows.checked_mul(cols), "not a {rows} by {cols} matrix");
-        Self { data, rows, cols, row_stride: cols, col_stride: 1 }
-    }
-
-    /// The transpose, without a copy.
-    pub fn transposed(self) -> Self {
-        let Self { data, rows, cols, row_stride, col_stride } = self;
-        Self { data, rows: cols, cols: rows, row_stride: col_stride, col_stride: row_stride }
-    }
-}
-
-/// What happens to the product while it is still in cache, in the order of the fields.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Epilogue<'a> {
-    /// Added to each row.
-    pub bias: Option<&'a [f32]>,
-    /// Replaces negative values by zero. NaN stays.
-    pub relu: bool,
-    /// As large as the output, which becomes zero wherever this is not positive.
-    pub gate: Option<&'a [f32]>,
-}
-
-impl Epilogue<'_> {
-    /// Finishes `out`, which starts at `col` of its row and at `start` of the whole output.
-    #[inline(always)]
-    fn apply(&self, out: &mut [f32], col: usize, start: usize) {
-        let len = out.len();
-        if let Some(bias) = self.bias {
-            out.iter_mut().zip(&bias[col..][..len]).for_each(|(y, bias)| *y += bias);
-        }
-        if self.relu {
-            out.iter_mut().for_each(|y| *y = if *y < 0.0 { 0.0 } else { *y });
-        }
-        if let Some(gate) = self.gate {
-            out.iter_mut()
-                .zip(&gate[start..][..len])
-                .for_each(|(y, &gate)| *y = if gate > 0.0 { *y } else { 0.0 });
-        }
-    }
-}
+use crate::matrix::{Matrix, MatrixMut};
+use crate::scratch::Scratch;
+use crate::{Epilogue, Terms, Threads, even_piece, piece, pieces};
 
 /// Waking a thread costs about as much as this many multiply-adds.
-const WORK_PER_THREAD: usize = 1 << 21;
-/// With so few rows a product waits for memory, and takes as long as one with many.
+const WORK_PER_THREAD: usize = 1 << 20;
+/// With so few rows a product waits for memory, and takes as long as one with `ROWS_PER_READ`.
 const FEW_ROWS: usize = 4;
-const ROWS_PER_READ: usize = 64;
-/// Enough rows to pay for packing `b` anew, and few enough to even out the threads.
+const ROWS_PER_READ: usize = 16;
+/// Up to so many rows, a right operand that is stored by rows is read where it lies.
+const IN_PLACE_UP_TO: usize = 144;
+/// The floats of a packed block, which stays in the second-level cache.
+const BLOCK: usize = 1 << 17;
+/// The rows that meet all panels of a block before the next ones do.
+const BAND: usize = 8 * tile::ROWS;
+/// Enough rows to pay for packing a block anew, and few enough to even out the threads.
 const ROWS_PER_TASK: usize = 2560;
-/// Tasks are cut at multiples of the register tile.
-const TILE: (usize, usize) = (6, 64);
+/// Tasks are cut at multiples of the widest tile.
+const COLS: usize = 64;
 
-/// Writes `epilogue(a · b)` to the row-major `out`, on at most `threads` threads.
-///
-/// Panics if the sizes do not fit together.
+/// Writes `epilogue(a · b)` to the row-major `out`.
 ///
 /// ```
-/// use gradlo_kernels::{Epilogue, Matrix, matmul};
+/// use gradlo_kernels::{Epilogue, Matrix, Threads, matmul};
 ///
 /// let (a, b) = (Matrix::new(&[1.0, 2.0], 1, 2), Matrix::new(&[3.0, -4.0, 5.0, -6.0], 2, 2));
 /// let mut out = [0.0; 2];
-/// matmul(&mut out, a, b, Epilogue { relu: true, ..Epilogue::default() }, 1);
+/// matmul(&mut out, a, b, Epilogue { relu: true, ..Epilogue::default() }, Threads::ONE);
 /// assert_eq!(out, [13.0, 0.0]);
 /// ```
-pub fn matmul(out: &mut [f32], a: Matrix, b: Matrix, epilogue: Epilogue, threads: usize) {
-    let (m, k, n) = (a.rows, a.cols, b.cols);
-    assert_eq!(k, b.rows, "the inner sizes differ");
-    assert_eq!(Some(out.len()), m.checked_mul(n), "the output has the wrong size");
-    assert!(epilogue.bias.is_none_or(|bias| bias.len() == n), "the bias has the wrong size");
-    assert!(epilogue.gate.is_none_or(|gate| gate.len() == m * n), "the gate has the wrong size");
-    if out.is_empty() {
-        return;
+pub fn matmul(out: &mut [f32], a: Matrix, b: Matrix, epilogue: Epilogue, threads: Threads) {
+    let ([m, k], [_, n]) = (a.size(), b.size());
+    let out = MatrixMut::new(out, m, n);
+    if m.min(n) <= FEW_ROWS && k >= 32 && a.is_by_rows() && b.transposed().is_by_rows() {
+        return dots::product(out, a, b.transposed(), epilogue, threads);
     }
-
-    let threads = useful_threads(threads, m, k * n);
-    if m == 1 && b.col_stride == 1 && k >= 64 && threads > 1 {
-        return row_times_rows(out, a.data, b.data, epilogue, threads);
-    }
-
-    // Each task packs all of the operand that is not split, so split the larger one.
-    let (height, width) = if m >= n {
-        let tasks = m.div_ceil(ROWS_PER_TASK).next_multiple_of(threads);
-        (m.div_ceil(tasks).next_multiple_of(TILE.0), n)
-    } else {
-        (m, n.div_ceil(threads).next_multiple_of(TILE.1))
-    };
-    let across = n.div_ceil(width);
-    let product = Product { out: out.as_mut_ptr(), a, b, epilogue };
-    threads::for_each(m.div_ceil(height) * across, threads, &|task| {
-        let piece = |index, size, total: usize| index * size..total.min((index + 1) * size);
-        let (rows, cols) = (piece(task / across, height, m), piece(task % across, width, n));
-        // The tasks cover disjoint parts of `out`, which is borrowed until they all end.
-        let part = Part { product: &product, rows, cols };
-        #[cfg(target_arch = "x86_64")]
-        let Err(part) = large::compute(part) else { return };
-        general::compute(part);
-    });
-}
-
-/// One row times a matrix that is stored by rows. Memory is the limit, so each task reads a stretch
-/// of its own, and their sums are added up.
-fn row_times_rows(out: &mut [f32], a: &[f32], b: &[f32], epilogue: Epilogue, threads: usize) {
-    let (n, depth) = (out.len(), (a.len() / (2 * threads)).max(1));
-    let mut sums = vec![0.0; a.len().div_ceil(depth) * n];
-    matmul_each(&mut sums, threads, |task| {
-        let a = a.chunks(depth).nth(task).expect("there is a sum for each");
-        [Matrix::new(a, 1, a.len()), Matrix::new(&b[task * depth * n..][..a.len() * n], a.len(), n)]
-    });
-    crate::sum_rows(out, &sums);
-    epilogue.apply(out, 0, 0);
+    product(out, &a, b, epilogue, threads);
 }
 
 /// Writes the products of pairs of matrices, which `pair` gives by their index, one after the
 /// other.
 pub fn matmul_each<'a>(
     out: &mut [f32],
-    threads: usize,
-    pair: impl Fn(usize) -> [Matrix<'a>; 2] + Sync,
+    threads: Threads,
+    pair: &(dyn Fn(usize) -> [Matrix<'a>; 2] + Sync),
 ) {
     if out.is_empty() {
         return;
     }
-    let [a, b] = pair(0);
-    let len = a.rows * b.cols;
-    let threads = useful_threads(threads, a.rows, b.data.len() * (out.len() / len));
-    // With few pairs, the threads share each product.
-    let (across, within) = if out.len() / len < threads { (1, threads) } else { (threads, 1) };
-    threads::for_each_chunk(out, len, across, &|index, out| {
-        let [a, b] = pair(index);
-        matmul(out, a, b, Epilogue::default(), within);
+    let [[m, k], [_, n]] = pair(0).map(Matrix::size);
+    let together = WORK_PER_THREAD.div_ceil(work(m, k, n).max(1));
+    let (across, within) = among(threads, (out.len() / (m * n)).div_ceil(together));
+    across.for_each_of(out.chunks_mut(together * m * n), &|task, out| {
+        for (index, out) in out.chunks_mut(m * n).enumerate() {
+            let [a, b] = pair(task * together + index);
+            matmul(out, a, b, Epilogue::default(), within);
+        }
     });
 }
 
-/// For so many rows, each of which meets `values` of the right operand.
-fn useful_threads(threads: usize, rows: usize, values: usize) -> usize {
-    let rows = if rows <= FEW_ROWS { ROWS_PER_READ } else { rows };
-    threads.min(rows.saturating_mul(values) / WORK_PER_THREAD).max(1)
+/// The threads that share out `count` products, and those that share each of them.
+pub(crate) fn among(threads: Threads, count: usize) -> (Threads, Threads) {
+    if count < 2 * threads.limit() { (Threads::ONE, threads) } else { (threads, Threads::ONE) }
 }
 
-/// A product whose sizes are known to fit together.
-struct Product<'a> {
-    out: *mut f32,
-    a: Matrix<'a>,
+fn work(m: usize, k: usize, n: usize) -> usize {
+    m.max(ROWS_PER_READ).saturating_mul(k.max(ROWS_PER_READ) * n.max(ROWS_PER_READ))
+}
+
+/// A left operand, which may be made a block at a time.
+pub(crate) trait Left: Sync {
+    fn size(&self) -> [usize; 2];
+    fn is_by_rows(&self) -> bool;
+    /// `room` has space for the block.
+    fn block<'a>(
+        &'a self,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        room: &'a mut [f32],
+    ) -> Matrix<'a>;
+}
+
+impl Left for Matrix<'_> {
+    fn size(&self) -> [usize; 2] {
+        Matrix::size(*self)
+    }
+
+    fn is_by_rows(&self) -> bool {
+        Matrix::is_by_rows(*self)
+    }
+
+    fn block<'a>(&'a self, rows: Range<usize>, cols: Range<usize>, _: &mut [f32]) -> Matrix<'a> {
+        self.part(rows, cols)
+    }
+}
+
+/// As [`matmul`], with any left operand, into a block of an output.
+pub(crate) fn product(
+    mut out: MatrixMut,
+    a: &dyn Left,
+    b: Matrix,
+    epilogue: Epilogue,
+    threads: Threads,
+) {
+    let ([m, k], [inner, n]) = (a.size(), b.size());
+    assert!(k == inner && out.size() == [m, n], "the inner sizes differ");
+    if m * n * k == 0 {
+        out.fill(0.0);
+        return epilogue.apply(out);
+    }
+    let (plan, threads) = (Plan::new(a, b), threads.at_most(work(m, k, n) / WORK_PER_THREAD));
+    // A small result of a long sum has too few blocks to share, and few rows are bound by memory.
+    // Then each task takes a stretch of the sum, and so of the operands.
+    let parts = match m {
+        ..=FEW_ROWS if n <= 1 << 14 && plan.is_in_place => (k * n >> 16).min(k / 32),
+        _ if m * n <= 1 << 15 => k / 1024,
+        _ => 1,
+    };
+    if parts > 1 {
+        let depth = k.div_ceil(parts.min(32)).next_multiple_of(16);
+        let (parts, mut sums) = (k.div_ceil(depth), Scratch::new((k.div_ceil(depth) + 1) * m * n));
+        let (total, sums) = sums.split_at_mut(m * n);
+        threads.for_each_of(sums.chunks_mut(m * n), &|part, sum| {
+            let mut sum = MatrixMut::new(sum, m, n);
+            for cols in pieces(0..n, plan.width) {
+                let ranges = [0..m, piece(part, depth, k), cols.clone()];
+                plan.compute(sum.part(0..m, cols), ranges, &Epilogue::default());
+            }
+        });
+        crate::sum(total, Terms::Plain(sums), [1, parts, m * n], Threads::ONE);
+        out.copy_from(Matrix::new(total, m, n));
+        return epilogue.apply(out);
+    }
+    let (height, width) = plan.task_size(threads.limit());
+    let across = n.div_ceil(width);
+    threads.for_each(m.div_ceil(height) * across, &|task| {
+        let (rows, cols) = (piece(task / across, height, m), piece(task % across, width, n));
+        // SAFETY: each task has rows and columns of its own.
+        let out = unsafe { out.share(rows.clone(), cols.clone()) };
+        plan.compute(out, [rows, 0..k, cols], &epilogue);
+    });
+}
+
+/// The operands, and the blocks in which `b` is read.
+struct Plan<'a> {
+    a: &'a dyn Left,
     b: Matrix<'a>,
-    epilogue: Epilogue<'a>,
+    is_in_place: bool,
+    /// Whether `b` is stored by columns, and each panel is fetched while the one before is used.
+    is_streamed: bool,
+    depth: usize,
+    width: usize,
 }
 
-// SAFETY: `out` is written only through `Part`s, which do not overlap.
-unsafe impl Sync for Product<'_> {}
+impl<'a> Plan<'a> {
+    fn new(a: &'a dyn Left, b: Matrix<'a>) -> Self {
+        let ([m, k], n) = (a.size(), b.size()[1]);
+        let is_in_place = m <= IN_PLACE_UP_TO && b.is_by_rows();
+        // Rows that lie a large power of two apart compete for their place in the cache.
+        let depth = match m {
+            ..=FEW_ROWS if is_in_place => 8,
+            _ if is_in_place => even_piece(k, 128),
+            _ => even_piece(k, if a.is_by_rows() { 1024 } else { 384 }),
+        };
+        let is_streamed = b.strides() == [1, depth] && m * k <= BLOCK && m <= 2 * IN_PLACE_UP_TO;
+        let panels = if is_streamed { 1 } else { (BLOCK / depth / COLS).max(1) };
+        let width = even_piece(n.div_ceil(COLS), panels) * COLS;
+        Self { a, b, is_in_place, is_streamed, depth, width }
+    }
 
-/// A block inside the output, and the sole right to write it.
-struct Part<'a> {
-    product: &'a Product<'a>,
-    rows: Range<usize>,
-    cols: Range<usize>,
-}
+    /// Halves the tasks until the threads can share them evenly.
+    fn task_size(&self, threads: usize) -> (usize, usize) {
+        let (m, n) = (self.a.size()[0], self.b.size()[1]);
+        let (mut down, mut across) = (m.div_ceil(ROWS_PER_TASK), n.div_ceil(self.width));
+        loop {
+            let height = m.div_ceil(down).next_multiple_of(tile::ROWS);
+            let width = n.div_ceil(across).next_multiple_of(COLS);
+            let tasks = m.div_ceil(height) * n.div_ceil(width);
+            match () {
+                _ if threads == 1 || tasks >= 8 * threads => return (height, width),
+                _ if height >= 768 => down *= 2,
+                _ if width > COLS => across *= 2,
+                _ if height >= 4 * BAND || (height >= BAND && tasks < 2 * threads) => down *= 2,
+                _ => return (height, width),
+            }
+        }
+    }
 
-impl Part<'_> {
-    /// The rows of the block of `count` by `len` values at `corner`, each with its offset in the
-    /// output.
-    #[inline(always)]
-    fn out(
-        &mut self,
-        (row, col): (usize, usize),
-        count: usize,
-        len: usize,
-    ) -> impl Iterator<Item = (&mut [f32], usize)> {
-        let within =
-            |range: &Range<usize>, start, len| range.start <= start && start + len <= range.end;
-        assert!(within(&self.rows, row, count) && within(&self.cols, col, len));
-        let (out, stride) = (self.product.out, self.product.b.cols);
-        (0..count).map(move |index| {
-            let start = (row + index) * stride + col;
-            // SAFETY: the rows do not overlap and lie in this part, which is borrowed while they
-            // are.
-            (unsafe { std::slice::from_raw_parts_mut(out.add(start), len) }, start)
-        })
+    fn compute(
+        &self,
+        mut out: MatrixMut,
+        [rows, steps, cols]: [Range<usize>; 3],
+        epilogue: &Epilogue,
+    ) {
+        let band = if self.is_in_place || self.is_streamed { rows.len() } else { BAND };
+        let mut room = Scratch::new(Panels::room(self.depth, cols.len()) + band * self.depth);
+        let (packed, gathered) = room.split_at_mut(Panels::room(self.depth, cols.len()));
+        for own in pieces(steps.clone(), self.depth) {
+            let (block, is_last) = (self.b.part(own.clone(), cols.clone()), own.end == steps.end);
+            let in_place = Panels::in_place(block).filter(|_| self.is_in_place);
+            let beside = epilogue.gate.or(epilogue.addend).filter(|_| is_last);
+            let ahead = match in_place {
+                Some(_) => Ahead::Panel,
+                None if self.is_streamed => {
+                    Ahead::Stretch(block.data().get(COLS * own.len()..).unwrap_or_default())
+                }
+                None => Ahead::Rows,
+            };
+            let b = in_place.unwrap_or_else(|| Panels::pack(block, packed));
+            for band in pieces(0..rows.len(), band) {
+                let a = self.a.block(
+                    rows.start + band.start..rows.start + band.end,
+                    own.clone(),
+                    gathered,
+                );
+                multiply(
+                    out.part(band.clone(), 0..cols.len()),
+                    a,
+                    b,
+                    own.start > steps.start,
+                    ahead,
+                    beside,
+                );
+                if is_last {
+                    epilogue.apply(out.part(band, 0..cols.len()));
+                }
+            }
+        }
     }
 }

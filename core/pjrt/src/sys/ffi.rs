@@ -53,6 +53,25 @@ pub struct XLA_FFI_Api {
     pub api_version: XLA_FFI_Api_Version,
     pub internal_api: Handle,
     pub error_create: unsafe extern "C" fn(*mut XLA_FFI_Error_Create_Args) -> Handle,
+    pub error_get_message: Handle,
+    pub error_destroy: unsafe extern "C" fn(*mut XLA_FFI_Error_Destroy_Args),
+    /// For handlers, streams, types, contexts, state and device memory.
+    pub unused: [Handle; 8],
+    pub thread_pool_schedule: unsafe extern "C" fn(*mut XLA_FFI_ThreadPool_Schedule_Args) -> Handle,
+}
+
+#[repr(C)]
+pub struct XLA_FFI_Error_Destroy_Args {
+    pub header: Header,
+    pub error: Handle,
+}
+
+#[repr(C)]
+pub struct XLA_FFI_ThreadPool_Schedule_Args {
+    pub header: Header,
+    pub ctx: Handle,
+    pub task: unsafe extern "C" fn(*mut c_void),
+    pub data: *mut c_void,
 }
 
 #[repr(C)]

@@ -1,0 +1,216 @@
+//! Rust functions that programs call on the CPU: gradlo's own kernels, and those of users.
+//!
+//! All go through one handler of XLA's foreign interface. A program names a kernel by a number that
+//! follows from its name and settings, so an executable from the disk finds it again once the
+//! program has been lowered.
+
+mod call;
+mod custom;
+
+use std::any::TypeId;
+use std::hash::Hash;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{LazyLock, PoisonError, RwLock};
+
+pub use call::KernelCall;
+pub use custom::Kernel;
+pub(crate) use custom::is_users;
+use gradlo_pjrt::ffi::{Call, Handler, panic_message};
+use rustc_hash::FxHashMap;
+
+use crate::DType;
+use crate::cache::Key;
+use crate::graph::{Lowering, Ssa, Target, list, quoted};
+use crate::profile::{Kind, Timed};
+use crate::shape::Type;
+
+struct Entry {
+    name: String,
+    /// The type and the bytes of the settings.
+    key: (TypeId, Box<[u8]>),
+    is_blocking: bool,
+    run: Box<dyn Fn(&mut KernelCall) + Send + Sync>,
+}
+
+/// Entries stay, since a run may outlive everything else that knows of its program.
+static ENTRIES: LazyLock<RwLock<FxHashMap<u64, &'static Entry>>> = LazyLock::new(RwLock::default);
+
+fn register<S: Hash + Send + Sync + 'static>(
+    (name, is_blocking): (&str, bool),
+    settings: S,
+    run: fn(&S, &mut KernelCall),
+) -> u64 {
+    let mut bytes = Key::default();
+    bytes.push(&(name, &settings));
+    let mut id = xxhash_rust::xxh3::xxh3_64(bytes.as_bytes()) >> 2;
+    let key = (TypeId::of::<S>(), bytes.as_bytes().into());
+    let mut entries = ENTRIES.write().unwrap_or_else(PoisonError::into_inner);
+    while entries.get(&id).is_some_and(|other| other.key != key) {
+        id += 1;
+    }
+    entries.entry(id).or_insert_with(|| {
+        let run = Box::new(move |call: &mut KernelCall| run(&settings, call));
+        Box::leak(Box::new(Entry { name: name.into(), key, is_blocking, run }))
+    });
+    id
+}
+
+/// The one handler.
+pub(crate) struct Door;
+
+impl Handler for Door {
+    const NAME: &'static str = "gradlo";
+
+    fn run(call: Call<'_>) -> Result<(), String> {
+        let (id, pool) = (call.attribute("id") as u64, call.pool());
+        let entry = ENTRIES.read().unwrap_or_else(PoisonError::into_inner)[&id];
+        let start = |task| pool.start(task);
+        let mut call =
+            KernelCall::new(call, gradlo_kernels::Threads::new(gradlo_kernels::cores(), &start));
+        let label = || format!("{}{}", entry.name, call.describe());
+        let _timed = (!entry.is_blocking).then(|| Timed::start(Kind::Kernel, label));
+        catch_unwind(AssertUnwindSafe(|| (entry.run)(&mut call))).map_err(|panic| {
+            format!("the kernel {} panicked: {}", entry.name, panic_message(&*panic))
+        })?;
+        call.outcome()
+    }
+}
+
+impl Target {
+    /// Whether gradlo's kernels serve such floats.
+    pub(crate) fn has_kernels_for(&self, dtype: DType) -> bool {
+        self.has_kernels && dtype.accumulator() == DType::F32
+    }
+}
+
+impl Lowering<'_> {
+    /// Emits a call of `run`, which sees row-major arrays. The name and the settings must tell it
+    /// from all other kernels.
+    pub(crate) fn kernel<S: Hash + Send + Sync + 'static>(
+        &mut self,
+        name: &str,
+        settings: S,
+        inputs: &[&Ssa],
+        results: &[Type],
+        run: fn(&S, &mut KernelCall),
+    ) -> Vec<Ssa> {
+        self.kernel_in_place(name, settings, (inputs, &[]), results, run)
+    }
+
+    /// As [`Self::kernel`]. `places` has, for each result, the input whose memory it takes.
+    pub(crate) fn kernel_in_place<S: Hash + Send + Sync + 'static>(
+        &mut self,
+        name: &str,
+        settings: S,
+        (inputs, places): (&[&Ssa], &[Option<usize>]),
+        results: &[Type],
+        run: fn(&S, &mut KernelCall),
+    ) -> Vec<Ssa> {
+        let (id, ballast) = (register((name, false), settings, run), self.ballast());
+        let aliases = places.iter().enumerate().filter_map(|(result, input)| {
+            let result = if results.len() > 1 { vec![result] } else { Vec::new() };
+            Some(format!(
+                "#stablehlo.output_operand_alias<output_tuple_indices = {result:?}, operand_index \
+                 = {}, operand_tuple_indices = []>",
+                (*input)?
+            ))
+        });
+        let (all, more) = (
+            Vec::from_iter(inputs.iter().copied().chain(&ballast)),
+            format!("output_operand_aliases = [{}]", list(aliases)),
+        );
+        self.call((id, name, inputs.len()), &all, results, &more)
+    }
+
+    /// As [`Self::kernel`], for one that waits for other devices, and must not be dropped.
+    pub(crate) fn blocking_kernel<S: Hash + Send + Sync + 'static>(
+        &mut self,
+        name: &str,
+        settings: S,
+        inputs: &[&Ssa],
+        results: &[Type],
+        run: fn(&S, &mut KernelCall),
+    ) -> Vec<Ssa> {
+        self.call(
+            (register((name, true), settings, run), name, inputs.len()),
+            inputs,
+            results,
+            "has_side_effect = true",
+        )
+    }
+
+    /// As [`Self::kernel`], for one of gradlo's own that computes in f32, as it does for f16 and
+    /// bf16. It emits nothing if kernels are off, or for f64 or an empty tensor.
+    pub(crate) fn float_kernel<S: Hash + Send + Sync + 'static>(
+        &mut self,
+        name: &str,
+        settings: S,
+        inputs: &[&Ssa],
+        results: &[Type],
+        run: fn(&S, &mut KernelCall),
+    ) -> Option<Vec<Ssa>> {
+        let mut types = inputs.iter().map(|input| &input.ty).chain(results);
+        let fits = types.all(|ty| ty.len() > 0 && ty.dtype != DType::F64);
+        if !(fits && self.target.has_kernels_for(results[0].dtype)) {
+            return None;
+        }
+        let wide: Vec<_> = inputs.iter().map(|x| self.cast(x, x.ty.dtype.accumulator())).collect();
+        let types: Vec<_> = results.iter().map(|ty| ty.with_dtype(DType::F32)).collect();
+        let made = self.kernel(name, settings, &Vec::from_iter(&wide), &types, run);
+        Some(made.iter().zip(results).map(|(y, ty)| self.cast(y, ty.dtype)).collect())
+    }
+
+    /// Counts the arithmetic of a kernel, if `emit` emits one.
+    pub(crate) fn counted<T>(
+        &mut self,
+        flops: usize,
+        emit: impl FnOnce(&mut Self) -> Option<T>,
+    ) -> Option<T> {
+        let before = self.flops;
+        self.flops += flops as f64;
+        let made = emit(self);
+        if made.is_none() {
+            self.flops = before;
+        }
+        made
+    }
+
+    /// An operand for a kernel to take and ignore, once the program is long enough to need one.
+    ///
+    /// XLA runs a one-device program on the caller's thread if it counts under 1,000 operations in
+    /// it, and it counts none in a kernel. Making this operand keeps the call asynchronous. A
+    /// program of a few milliseconds is faster without the two changes of thread.
+    fn ballast(&mut self) -> Option<Ssa> {
+        let is_long = self.flops >= (1 << 30) as f64 && self.target.replicas() == 1;
+        if !is_long || std::mem::replace(&mut self.has_ballast, true) {
+            return None;
+        }
+        let ty = Type::new(DType::F32, &[4096]);
+        let ramp = self.emit("stablehlo.iota", &[], format_args!("iota_dimension = 0 : i64"), &ty);
+        Some(self.plain("stablehlo.multiply", &[&ramp, &ramp], &ty))
+    }
+
+    /// The kernel sees the first `count` inputs. Its name is for those who read the program.
+    fn call(
+        &mut self,
+        (id, name, count): (u64, &str, usize),
+        inputs: &[&Ssa],
+        results: &[Type],
+        more: &str,
+    ) -> Vec<Ssa> {
+        let row_major = |ty: &Type| {
+            let (order, rank) = (list((0..ty.rank()).rev()).to_string(), ty.rank());
+            format!("dense<[{order}]> : tensor<{rank}xindex>")
+        };
+        let attributes = format_args!(
+            "call_target_name = \"{}\", api_version = 4 : i32, backend_config = {{kernel = {}, id \
+             = {id} : i64, inputs = {count} : i64}}, operand_layouts = [{}], result_layouts = \
+             [{}], {more}",
+            Door::NAME,
+            quoted(name),
+            list(inputs.iter().map(|input| row_major(&input.ty))),
+            list(results.iter().map(row_major)),
+        );
+        self.general("stablehlo.custom_call", inputs, &[], attributes, results)
+    }
+}
