@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 DEFAULT_BATCH = {"mlp": 128, "cnn": 128, "resnet18": 32, "gpt": 8, "eager": 16, "psum": 8}
-DEFAULT_BATCH |= {"op": 128, "decode": 5}
+DEFAULT_BATCH |= {"op": 128, "piece": 32, "decode": 5}
 DEFAULT_WIDTH = {"mlp": 512, "cnn": 32, "resnet18": 64, "gpt": 256}
 GPT_LAYERS, GPT_HEAD_SIZE, GPT_VOCABULARY = 4, 64, 4096
 EAGER_CHAIN, DECODED = 1000, 64

@@ -7,26 +7,62 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
-use clap::ValueEnum;
+use clap::{Parser, ValueEnum};
 
 use crate::peers::Peer;
 use crate::report::{Report, median};
 use crate::workloads::{Sizes, Workload};
 
-/// The workload, batch and devices of each standard row.
-const ROWS: [(Workload, usize, usize); 11] = [
-    (Workload::Mlp, 20_000, 8),
-    (Workload::Mlp, 0, 8),
-    (Workload::Cnn, 0, 8),
-    (Workload::Gpt, 0, 8),
-    (Workload::Psum, 0, 8),
-    (Workload::Mlp, 20_000, 1),
-    (Workload::Mlp, 0, 1),
-    (Workload::Cnn, 0, 1),
-    (Workload::Resnet18, 0, 1),
-    (Workload::Gpt, 0, 1),
-    (Workload::Eager, 0, 1),
+const STANDARD: &[&str] = &[
+    "mlp --batch 20000 --devices 8",
+    "mlp --devices 8",
+    "cnn --devices 8",
+    "gpt --devices 8",
+    "psum --devices 8",
+    "mlp --batch 20000",
+    "mlp",
+    "cnn",
+    "resnet18",
+    "gpt",
+    "gpt --batch 1 --seq 2048",
+    "eager",
 ];
+
+/// Sizes that nothing was tuned for.
+const SWEEP: &[&str] = &[
+    "mlp --batch 1",
+    "mlp --batch 7 --width 64",
+    "mlp --batch 333 --width 1001",
+    "mlp --batch 3001 --width 130",
+    "mlp --batch 999 --width 300 --devices 3",
+    "mlp --batch 8 --width 64 --devices 8",
+    "cnn --batch 1",
+    "cnn --batch 37 --width 7",
+    "cnn --batch 250 --width 50",
+    "cnn --batch 35 --width 19 --devices 5",
+    "resnet18 --batch 3 --width 24",
+    "resnet18 --batch 50 --width 37",
+    "resnet18 --batch 16 --width 32 --devices 2",
+    "gpt --batch 1 --width 64 --seq 17",
+    "gpt --batch 3 --width 192 --seq 333",
+    "gpt --batch 2 --width 704 --seq 100",
+    "gpt --batch 1 --width 64 --seq 4099",
+    "gpt --batch 6 --width 128 --seq 77 --devices 3",
+];
+
+/// The start is timed with an empty cache for all, and with a warm one for the first.
+const STARTS: &[&str] = &["mlp --devices 8", "resnet18 --batch 2", "gpt --batch 1"];
+
+#[derive(Parser)]
+#[command(no_binary_name = true)]
+struct Row {
+    workload: Workload,
+    #[command(flatten)]
+    sizes: Sizes,
+}
+
+/// A row's title, its fastest peer, and how many times as fast gradlo is.
+type Outcome = Option<(String, String, f64)>;
 
 #[derive(clap::Args)]
 pub struct Comparison {
@@ -34,10 +70,17 @@ pub struct Comparison {
     workload: Option<Workload>,
     #[command(flatten)]
     sizes: Sizes,
+    /// In place of the standard rows, other batches, widths and lengths
+    #[arg(long, conflicts_with = "workload")]
+    sweep: bool,
+    /// Draw the ratios to the fastest peers into this SVG file
+    #[arg(long)]
+    chart: Option<PathBuf>,
     /// How often each is run
     #[arg(long, default_value = "3")]
     rounds: NonZeroUsize,
-    /// PyTorch has no virtual devices, and is installed only for a row on one device
+    /// Only JAX has virtual devices, and burn and candle take only mlp and cnn. Each is installed
+    /// for the first row that needs it
     #[arg(long, value_delimiter = ',', default_value = "jax,torch")]
     peers: Vec<Peer>,
     /// The Python, 3.12 or later, to install the peers with
@@ -53,56 +96,101 @@ type Contender<'a> = Box<dyn Fn() -> anyhow::Result<Command> + 'a>;
 
 impl Comparison {
     pub fn run(&self) -> anyhow::Result<()> {
-        println!("| Workload | Peer | ms | Peak MB | gradlo is faster by |\n|---|---|---|---|---|");
-        if self.workload == Some(Workload::Op) && self.sizes.op.is_none() {
-            return self.operations();
-        }
-        if let Some(workload) = self.workload {
-            return self.steps(workload, &self.sizes);
-        }
-        let sizes = |batch, devices| Sizes {
-            batch: NonZeroUsize::new(batch),
-            devices,
-            ..self.sizes.clone()
+        println!(
+            "| Workload | Peer | ms | Peak MB | Share of peak | gradlo is faster by \
+             |\n|---|---|---|---|---|---|"
+        );
+        let outcomes = match (self.workload, &self.sizes.op) {
+            (Some(workload @ Workload::Op), None) => {
+                self.each(workload, crate::operations::ROWS.iter().map(|row| row.0), [5, 600])?
+            }
+            (Some(workload @ Workload::Piece), None) => {
+                self.each(workload, crate::pieces::ROWS.iter().map(|row| row.0), [2, 64])?
+            }
+            (Some(workload), _) => vec![self.steps(workload, &self.sizes)?],
+            (None, _) => self.table()?,
         };
-        let devices = if self.sizes.platform == "cpu" { 8 } else { self.sizes.devices };
-        for &(workload, batch, count) in ROWS.iter().filter(|row| row.2 == 1 || row.2 == devices) {
-            self.steps(workload, &sizes(batch, count))?;
-        }
-        match self.peers.contains(&Peer::Jax) {
-            true => self.starts(&arguments(Workload::Mlp, &sizes(0, devices))),
-            false => Ok(()),
-        }
+        let chart = crate::chart::draw(&Vec::from_iter(outcomes.into_iter().flatten()));
+        Ok(self.chart.iter().try_for_each(|path| std::fs::write(path, &chart))?)
     }
 
-    fn operations(&self) -> anyhow::Result<()> {
-        let batches = self.sizes.batch.map_or(vec![5, 600], |batch| vec![batch.get()]);
-        for (name, ..) in crate::operations::ROWS {
-            for &batch in &batches {
-                let (op, batch) = (Some(name.to_string()), NonZeroUsize::new(batch));
-                self.steps(Workload::Op, &Sizes { op, batch, ..self.sizes.clone() })?;
+    fn table(&self) -> anyhow::Result<Vec<Outcome>> {
+        let (is_cpu, mut outcomes) = (self.sizes.platform == "cpu", Vec::new());
+        let parse = |line: &str| {
+            let Row { workload, sizes } = Row::parse_from(line.split(' '));
+            (
+                workload,
+                Sizes {
+                    platform: self.sizes.platform.clone(),
+                    seconds: self.sizes.seconds,
+                    ..sizes
+                },
+            )
+        };
+        for (workload, sizes) in
+            if self.sweep { SWEEP } else { STANDARD }.iter().copied().map(parse)
+        {
+            if is_cpu || [1, self.sizes.devices].contains(&sizes.devices) {
+                outcomes.push(self.steps(workload, &sizes)?);
             }
         }
-        Ok(())
+        if self.peers.contains(&Peer::Jax) && !self.sweep {
+            for (at, (workload, sizes)) in STARTS.iter().copied().map(parse).enumerate() {
+                let devices =
+                    if is_cpu { sizes.devices } else { sizes.devices.min(self.sizes.devices) };
+                outcomes.extend(
+                    self.starts(&arguments(workload, &Sizes { devices, ..sizes }), at == 0)?,
+                );
+            }
+        }
+        Ok(outcomes)
+    }
+
+    /// Each of some names, on a small and a large batch.
+    fn each<'a>(
+        &self,
+        workload: Workload,
+        names: impl Iterator<Item = &'a str>,
+        batches: [usize; 2],
+    ) -> anyhow::Result<Vec<Outcome>> {
+        let batches = self.sizes.batch.map_or(batches.into(), |batch| vec![batch.get()]);
+        let rows = names.flat_map(|name| {
+            batches.iter().map(move |&batch| (Some(name.into()), NonZeroUsize::new(batch)))
+        });
+        rows.map(|(op, batch)| self.steps(workload, &Sizes { op, batch, ..self.sizes.clone() }))
+            .collect()
     }
 
     fn peer(&self, peer: Peer) -> Command {
         peer.command(self.python.as_deref().filter(|_| self.installed))
     }
 
-    fn steps(&self, workload: Workload, sizes: &Sizes) -> anyhow::Result<()> {
+    fn steps(&self, workload: Workload, sizes: &Sizes) -> anyhow::Result<Outcome> {
         let mut contenders: Vec<Contender> = vec![Box::new(ours)];
         for &peer in &self.peers {
             let variants: &[&[&str]] = match (peer, workload, sizes.devices) {
-                (Peer::Jax, Workload::Decode, _) => continue,
+                (_, Workload::Piece, _)
+                    if crate::pieces::ROWS
+                        .iter()
+                        .any(|row| (Some(row.0), row.1) == (sizes.op.as_deref(), peer)) =>
+                {
+                    &[&[]]
+                }
+                (Peer::Jax, Workload::Decode | Workload::Piece, _) => continue,
+                (Peer::Burn | Peer::Candle, Workload::Mlp | Workload::Cnn, 1)
+                    if sizes.platform == "cpu" =>
+                {
+                    &[&[]]
+                }
                 (Peer::Jax, ..) | (Peer::Torch, Workload::Eager | Workload::Decode, 1) => &[&[]],
                 (
                     Peer::Torch,
                     Workload::Mlp | Workload::Cnn | Workload::Resnet18 | Workload::Gpt,
                     1,
                 ) => &[&[], &["--compile"]],
-                (Peer::Torch, ..) => continue,
+                _ => continue,
             };
+            peer.build()?;
             if !self.installed {
                 peer.install(self.python.as_deref())?;
             }
@@ -114,16 +202,18 @@ impl Comparison {
         }
         let arguments = arguments(workload, sizes);
         let rounds = self.rounds(&contenders, &arguments, sizes.seconds)?;
-        print(&format!("`{arguments}`"), &rounds, |(report, _)| report.median_ms);
-        Ok(())
+        Ok(print(&format!("`{arguments}`"), &rounds, |(report, _)| report.median_ms))
     }
 
     /// From the start of the process to the end of its first step.
-    fn starts(&self, arguments: &str) -> anyhow::Result<()> {
+    fn starts(&self, arguments: &str, also_warm: bool) -> anyhow::Result<Vec<Outcome>> {
         // The cold runs get the plugin from a cache of their own, and empty only its programs.
         let cache = tempfile::tempdir()?;
         let (programs, jax) = (cache.path().join("programs"), cache.path().join("jax"));
-        for (label, cold) in [("warm", false), ("empty", true)] {
+        let mut outcomes = Vec::new();
+        for (label, cold) in
+            [("warm", false), ("empty", true)].into_iter().filter(|case| case.1 || also_warm)
+        {
             let prepare = |folder: &Path| {
                 if cold && folder.exists() { std::fs::remove_dir_all(folder) } else { Ok(()) }
             };
@@ -143,13 +233,13 @@ impl Comparison {
                 .iter()
                 .try_for_each(|contender| run(contender, 1, arguments, 0.0).map(drop))?;
             let rounds = self.rounds(&contenders, arguments, 0.0)?;
-            print(
+            outcomes.push(print(
                 &format!("Start of `{arguments}`, {label} cache"),
                 &rounds,
                 |&(_, elapsed_ms)| elapsed_ms,
-            );
+            ));
         }
-        Ok(())
+        Ok(outcomes)
     }
 
     /// The runs of each contender.
@@ -240,7 +330,8 @@ fn run(
 }
 
 /// A row for each contender. A ratio is the median, and then the range, of those of the rounds.
-fn print(title: &str, contenders: &[Vec<Run>], time: fn(&Run) -> f64) {
+fn print(title: &str, contenders: &[Vec<Run>], time: fn(&Run) -> f64) -> Outcome {
+    let mut fastest: Outcome = None;
     for (index, runs) in contenders.iter().enumerate() {
         let ratios =
             || runs.iter().zip(&contenders[0]).map(|(theirs, ours)| time(theirs) / time(ours));
@@ -248,11 +339,18 @@ fn print(title: &str, contenders: &[Vec<Run>], time: fn(&Run) -> f64) {
         let [ms, ratio] =
             [median(runs.iter().map(time)), median(ratios())].map(Option::unwrap_or_default);
         let peak = runs.iter().map(|(report, _)| report.peak_rss_mb).max().unwrap_or_default();
+        let share = median(runs.iter().filter_map(|(report, _)| report.share_of_peak));
+        let share = share.map_or(String::new(), |share| format!("{:.0}%", 100.0 * share));
+        if index > 0 && fastest.as_ref().is_none_or(|other| ratio < other.2) {
+            let name = runs[0].0.peer.split(' ').filter(|word| !word.contains('.'));
+            fastest = Some((title.into(), Vec::from_iter(name).join(" "), ratio));
+        }
         let (title, ratio) = match index {
             0 => (title, String::new()),
             _ => ("", format!("{ratio:.2}× ({low:.2} to {high:.2})")),
         };
         let digits = (2.0 - ms.log10().floor()).max(0.0) as usize;
-        println!("| {title} | {} | {ms:.digits$} | {peak} | {ratio} |", runs[0].0.peer);
+        println!("| {title} | {} | {ms:.digits$} | {peak} | {share} | {ratio} |", runs[0].0.peer);
     }
+    fastest
 }

@@ -1,4 +1,5 @@
-//! Installs the peers, each into a Python environment of its own under `peers/.venv`.
+//! Installs the peers, each Python one into an environment of its own under `peers/.venv`, and
+//! builds the Rust ones in `peers/rust`.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -11,9 +12,20 @@ const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers");
 pub enum Peer {
     Jax,
     Torch,
+    Burn,
+    Candle,
 }
 
 impl Peer {
+    /// Its program, if it is written in Rust.
+    fn binary(self) -> Option<&'static str> {
+        match self {
+            Self::Burn => Some("burn"),
+            Self::Candle => Some("candle"),
+            Self::Jax | Self::Torch => None,
+        }
+    }
+
     fn file(self, before: &str, after: &str) -> PathBuf {
         // A packed copy has the scripts beside it.
         let beside = std::env::current_exe().map(|own| own.with_file_name("peers"));
@@ -24,11 +36,25 @@ impl Peer {
             .join(format!("{before}{}{after}", if self == Self::Jax { "jax" } else { "torch" }))
     }
 
-    /// Installs the pinned versions, unless they are there.
+    /// Builds a Rust peer for this processor, since its speed depends on that.
+    pub fn build(self) -> anyhow::Result<()> {
+        let Some(binary) = self.binary() else { return Ok(()) };
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["build", "--quiet", "--release", "--target-dir", "target", "--bin", binary]);
+        succeed(
+            cargo
+                .env("RUSTFLAGS", "-C target-cpu=native")
+                .current_dir(Path::new(FOLDER).join("rust")),
+        )
+    }
+
+    /// Installs a Python peer's pinned versions, unless they are there.
     pub fn install(self, python: Option<&Path>) -> anyhow::Result<()> {
         let (requirements, installed) =
             (self.file("", ".txt"), self.file(".venv/", "/installed.txt"));
-        if std::fs::read(&installed).ok() == Some(std::fs::read(&requirements)?) {
+        if self.binary().is_some()
+            || std::fs::read(&installed).ok() == Some(std::fs::read(&requirements)?)
+        {
             return Ok(());
         }
         let environment = self.file(".venv/", "");
@@ -47,6 +73,9 @@ impl Peer {
     /// The peer's script. It may cache its bytecode, as it would for its users, or it starts
     /// slowly.
     pub fn command(self, python: Option<&Path>) -> Command {
+        if let Some(binary) = self.binary() {
+            return Command::new(Path::new(FOLDER).join("rust/target/release").join(binary));
+        }
         let mut command = python.map_or_else(|| self.python(), Command::new);
         command.arg("-u").arg(self.file("", "_peer.py")).env_remove("PYTHONDONTWRITEBYTECODE");
         command

@@ -12,13 +12,15 @@ pub struct Report {
     pub first_ms: f64,
     pub median_ms: f64,
     pub peak_rss_mb: u64,
+    /// The operations of the definition, over those that all cores can do in the time.
+    pub share_of_peak: Option<f64>,
 }
 
 impl Report {
     /// After the first step, takes at least five more and goes on for `seconds`, unless that is 0.
     pub fn measure(
-        mut step: Step,
-        &Sizes { seconds, processes, .. }: &Sizes,
+        (mut step, flops): (Step, Option<u64>),
+        &Sizes { seconds, processes, ref platform, .. }: &Sizes,
     ) -> anyhow::Result<Self> {
         let mut timed_ms = || {
             let start = Instant::now();
@@ -36,7 +38,10 @@ impl Report {
         let peer = concat!("gradlo ", env!("CARGO_PKG_VERSION")).into();
         let [first_ms, median_ms] =
             [first_ms, median(samples).unwrap_or(first_ms)].map(|ms| (ms * 1e4).round() / 1e4);
-        Ok(Self { peer, first_ms, median_ms, peak_rss_mb: peak_rss_mb()? })
+        let flops =
+            flops.filter(|_| seconds > 0.0 && platform == "cpu" && gradlo_kernels::are_usable());
+        let share_of_peak = flops.map(|flops| flops as f64 / (median_ms / 1e3) / peak_rate());
+        Ok(Self { peer, first_ms, median_ms, peak_rss_mb: peak_rss_mb()?, share_of_peak })
     }
 }
 
@@ -45,6 +50,15 @@ pub fn median(samples: impl IntoIterator<Item = f64>) -> Option<f64> {
     samples.sort_by(f64::total_cmp);
     let last = samples.len().checked_sub(1)?;
     Some(samples[last / 2].midpoint(samples[last.div_ceil(2)]))
+}
+
+/// The floating-point operations that all cores together do in a second, at this moment.
+fn peak_rate() -> f64 {
+    let of_one = || median((0..15).map(|_| gradlo_kernels::peak_rate())).unwrap_or_default();
+    std::thread::scope(|scope| {
+        let cores: Vec<_> = (0..gradlo_kernels::cores()).map(|_| scope.spawn(of_one)).collect();
+        cores.into_iter().flat_map(|core| core.join()).sum()
+    })
 }
 
 fn peak_rss_mb() -> anyhow::Result<u64> {

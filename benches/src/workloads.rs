@@ -28,6 +28,8 @@ pub enum Workload {
     Psum,
     /// One call of the family of operations that --op names
     Op,
+    /// The layer, optimizer or way of data that --op names
+    Piece,
 }
 
 #[derive(Clone, clap::Args)]
@@ -45,7 +47,8 @@ pub struct Sizes {
     /// The model of the Hugging Face hub to decode with (openai-community/gpt2)
     #[arg(long)]
     pub model: Option<String>,
-    /// The family of operations. Without it, compare takes each, on a small and a large batch
+    /// The family of operations, or the piece. Without it, compare takes each, on a small and a
+    /// large batch
     #[arg(long)]
     pub op: Option<String>,
     /// Devices, which on the CPU are virtual
@@ -66,7 +69,8 @@ pub struct Sizes {
 pub type Step = Box<dyn FnMut() -> gradlo::Result<()>>;
 
 impl Workload {
-    pub fn prepare(self, sizes: &Sizes) -> anyhow::Result<Step> {
+    /// A training step comes with its floating-point operations.
+    pub fn prepare(self, sizes: &Sizes) -> anyhow::Result<(Step, Option<u64>)> {
         let host_devices = (sizes.platform == "cpu").then_some(sizes.devices);
         let runtime = gradlo::init(Options::default().host_device_count(host_devices))?;
         let found = runtime.platform();
@@ -77,7 +81,8 @@ impl Workload {
         let mesh = Mesh::new(&runtime.local_devices(), &[(Mesh::DATA, sizes.devices)])?;
         let batch = |default| sizes.batch.map_or(default, usize::from);
         let width = |default| sizes.width.map_or(default, usize::from);
-        let rng = &mut Rng::new(0);
+        let (rng, name) = (&mut Rng::new(0), sizes.op.as_deref().unwrap_or(""));
+        let uncounted = |step| (step, None);
         Ok(match self {
             Self::Mlp => {
                 training(&mesh, Stack::mlp(rng, width(512)), &images(rng, &[batch(128), 784]))
@@ -98,14 +103,23 @@ impl Workload {
                     [(); 2].map(|()| rng.integers([batch(8), seq], 0..Gpt::VOCABULARY as i32));
                 training(&mesh, Gpt::new(rng, width(256), seq), &Batch { images, labels })
             }
-            Self::Op => {
-                Ok(crate::operations::prepare(sizes.op.as_deref().unwrap_or(""), batch(128))?)
+            Self::Op => return Ok((crate::operations::prepare(name, batch(128))?, None)),
+            Self::Piece => {
+                let Some((.., prepare)) = crate::pieces::ROWS.iter().find(|row| row.0 == name)
+                else {
+                    anyhow::bail!(
+                        "--op must be one of {:?}",
+                        Vec::from_iter(crate::pieces::ROWS.iter().map(|row| row.0))
+                    );
+                };
+                prepare(rng, batch(32)).map(uncounted)
             }
             Self::Decode => {
                 decode(sizes.model.as_deref().unwrap_or("openai-community/gpt2"), batch(5))
+                    .map(uncounted)
             }
-            Self::Eager => eager(rng.uniform([batch(16)])),
-            Self::Psum => psum(mesh.shard(&rng.uniform([mesh.size(), batch(8)]))?),
+            Self::Eager => eager(rng.uniform([batch(16)])).map(uncounted),
+            Self::Psum => psum(mesh.shard(&rng.uniform([mesh.size(), batch(8)]))?).map(uncounted),
         }?)
     }
 }
@@ -115,11 +129,17 @@ fn images(rng: &mut Rng, shape: &[usize]) -> Batch {
     Batch { labels: rng.integers([shape[0]], 0..10), images: rng.uniform(shape) }
 }
 
-fn training<M: Network>(mesh: &Mesh, model: M, batch: &Batch) -> gradlo::Result<Step> {
+fn training<M: Network>(
+    mesh: &Mesh,
+    model: M,
+    batch: &Batch,
+) -> gradlo::Result<(Step, Option<u64>)> {
     let (mut state, batch) = (State::new(model), mesh.shard(batch)?);
     batch.wait()?;
     let step = replicate(mesh, train_step::<M>);
-    Ok(Box::new(move || step.call(&mut state, batch.clone())?.wait().and_then(|()| state.wait())))
+    let flops = step.compile(&mut state, batch.clone())?.flops * mesh.size() as u64;
+    let run = move || step.call(&mut state, batch.clone())?.wait().and_then(|()| state.wait());
+    Ok((Box::new(run), Some(flops)))
 }
 
 fn decode(model: &str, prompt: usize) -> gradlo::Result<Step> {
