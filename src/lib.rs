@@ -72,4 +72,5 @@ pub mod prelude {
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/hosts.md")]
 #[doc = include_str!("../docs/debugging.md")]
+#[doc = include_str!("../docs/kernels.md")]
 struct Manual;

@@ -90,7 +90,7 @@ fn layer<L: Tree>(
     let x = Param::new(Rng::new(1).uniform([&[batch], example].concat()).cast(dtype));
     let step = jit(move |all: &mut (L, Param), rng: &mut Rng| {
         Mode::train(all, rng, |all, mode| {
-            let (y, pullback) = vjp(&*all, |(layer, x)| forward(layer, x, mode));
+            let (y, pullback) = vjp(all, |(layer, x)| forward(layer, x, mode));
             pullback.call(&y)
         })
     });

@@ -52,9 +52,10 @@ pub fn median(samples: impl IntoIterator<Item = f64>) -> Option<f64> {
     Some(samples[last / 2].midpoint(samples[last.div_ceil(2)]))
 }
 
-/// The floating-point operations that all cores together do in a second, at this moment.
+/// The floating-point operations that all cores together do in a second, at their best of the
+/// moment.
 fn peak_rate() -> f64 {
-    let of_one = || median((0..15).map(|_| gradlo_kernels::peak_rate())).unwrap_or_default();
+    let of_one = || (0..20).map(|_| gradlo_kernels::peak_rate()).fold(0.0, f64::max);
     std::thread::scope(|scope| {
         let cores: Vec<_> = (0..gradlo_kernels::cores()).map(|_| scope.spawn(of_one)).collect();
         cores.into_iter().flat_map(|core| core.join()).sum()

@@ -129,11 +129,11 @@ pub fn own_checksum(x: &Tensor) -> crate::Result<Option<u64>> {
 }
 
 /// A generator whose draws also differ between devices that have the same part of the batch and
-/// different parts of `x`, such as other heads. It is `None` if there are no such devices.
+/// different `parts`, such as other heads. It is `None` if there are no such devices.
 #[track_caller]
-pub fn rng_for(rng: &mut crate::Rng, x: &Tensor) -> Option<crate::Rng> {
+pub fn rng_for(rng: &mut crate::Rng, parts: &[&Tensor]) -> Option<crate::Rng> {
     let scope = graph::scope()?;
-    let axes = x.ty().varying - scope.batch_axes;
+    let axes = parts.iter().map(|x| x.ty().varying).collect::<AxisSet>() - scope.batch_axes;
     (scope.mesh.count(axes) > 1).then(|| rng.split().fold_in(ops::device_index(axes)))
 }
 

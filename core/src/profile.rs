@@ -85,15 +85,14 @@ pub fn profile<T>(body: impl FnOnce() -> T) -> (T, Profile) {
     }
     PROFILES.fetch_add(1, Ordering::Relaxed);
     let (_taking, start) = (Taking, Instant::now());
-    let (result, returned) = (body(), Instant::now());
-    // Other threads may go on starting runs, so it waits only for as many as are open now.
-    let is_ended = |event: &&Event| event.kind == Kind::Run && event.times[0] <= returned;
-    let count = |events: &[Event]| events.iter().filter(is_ended).count();
-    let runs = {
+    let result = body();
+    // Other threads may go on starting runs, so it waits only for as many as have started by now.
+    let count = |events: &[Event]| events.iter().filter(|event| event.kind == Kind::Run).count();
+    let (runs, returned) = {
         let events = lock(&EVENTS);
-        count(&events) + OPEN_RUNS.load(Ordering::Acquire)
+        (count(&events) + OPEN_RUNS.load(Ordering::Acquire), Instant::now())
     };
-    while OPEN_RUNS.load(Ordering::Acquire) > 0 && count(&lock(&EVENTS)) < runs {
+    while count(&lock(&EVENTS)) < runs {
         std::thread::sleep(Duration::from_micros(200));
     }
     let events: Vec<_> =

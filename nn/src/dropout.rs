@@ -25,23 +25,23 @@ impl Dropout {
     #[track_caller]
     pub fn forward(&self, x: &Tensor, mode: &mut Mode) -> Tensor {
         assert!(x.dtype().is_float(), "Dropout: {} is not a float", type_of(x));
-        one_program!(match self.draw(x.shape(), x, mode) {
+        one_program!(match self.draw(x.shape(), &[x], mode) {
             Some((kept, scale)) => kept.select(widened(x) * scale, 0).cast(x.dtype()),
             None => x.clone(),
         })
     }
 
     /// Which elements of `shape` are kept, and their factor, unless all are. Devices that hold
-    /// different parts of `x` draw their own.
+    /// different `parts` draw their own.
     #[track_caller]
     pub(crate) fn draw(
         &self,
         shape: &[usize],
-        x: &Tensor,
+        parts: &[&Tensor],
         mode: &mut Mode,
     ) -> Option<(Tensor, f64)> {
         let rng = mode.rng().filter(|_| self.rate > 0.0)?;
-        let (mut own, kept) = (rng_for(rng, x), 1.0 - self.rate);
+        let (mut own, kept) = (rng_for(rng, parts), 1.0 - self.rate);
         let scale = if kept > 0.0 { kept.recip() } else { 0.0 };
         Some((own.as_mut().unwrap_or(rng).bernoulli(shape, kept), scale))
     }

@@ -105,6 +105,9 @@ impl GroupNorm {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         check("GroupNorm", x, &self.weight, 2);
+        if x.size() == 0 {
+            return x.clone();
+        }
         let (batch, channels) = (x.shape()[0], self.weight.size());
         let places = x.shape()[1..x.ndim() - 1].iter().product();
         let grouped = [batch, channels / self.group_size, self.group_size];

@@ -78,12 +78,32 @@ fn a_panic_on_one_device_is_an_error_on_all() {
     assert_eq!(step.call(Tensor::full([16], 1.0f32)).unwrap().item::<f32>().unwrap(), 4.0);
 }
 
+#[derive(Hash)]
+struct Tabled;
+
+impl Kernel for Tabled {
+    const NAME: &str = "tabled";
+
+    fn results(&self, _: &[Tensor]) -> Vec<(DType, Vec<usize>)> {
+        vec![(DType::F32, vec![2])]
+    }
+
+    fn run(&self, call: &mut KernelCall) {
+        call.output().copy_from_slice(&[1f32, 2.0]);
+    }
+
+    fn definition(&self, _: &[Tensor]) -> Option<Vec<Tensor>> {
+        Some(vec![Tensor::new([1f32, 2.0])])
+    }
+}
+
 #[test]
 fn mistakes_name_their_cause() {
     let (x, whole) = (Tensor::ones([2]), Tensor::arange(2));
     assert_error(BARE.call([&x, &whole])[0].wait(), &["power", "input 1 holds i32, not f32"]);
     assert_error(BARE.call([&x])[0].wait(), &["there is no input 1 among 1"]);
     assert_panics("power: a kernel has no bools", || BARE.call([&x, &x.greater(0)]));
+    assert_panics("an array of its own, f32[2]. Pass that as an input", || Tabled.call([]));
     let defined = Power { has_definition: true, ..BARE };
     assert_panics("the definition gives (f32[3, 2]), not (f32[2])", || {
         defined.call([&x, &Tensor::ones([3, 2])])

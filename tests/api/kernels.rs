@@ -93,7 +93,7 @@ fn factors_and_solutions_multiply_back() {
 fn updates_in_place_read_the_state_as_it_was() {
     let step = jit(|state: &mut [Tensor; 3], x: &Tensor| {
         let [a, b, c] = state.clone();
-        let mixed = -(&a * 0.5 + x.square()) / (c.sqrt() + c.rsqrt());
+        let mixed = -(&a * x.sign() + x.square()) / (c.sqrt() + c.rsqrt());
         *state = [&a - &mixed, b + a.flatten().reshape(a.shape()), c];
         mixed
     });
@@ -117,6 +117,37 @@ fn updates_in_place_read_the_state_as_it_was() {
         });
         assert_trees_close(&found, &expected, 1e-6, "the state");
     }
+}
+
+#[test]
+fn transposes_are_read_as_they_lie() {
+    let products = jit(|[a, b, c]: &[Tensor; 3]| {
+        let t = Tensor::matrix_transpose;
+        let both = |a: &Tensor, b: &Tensor| {
+            vec![
+                t(a).matmul(b),
+                a.matmul(&t(a)),
+                t(&t(b).matmul(a)).matmul(&t(b)),
+                t(a).matmul(&t(&t(b))),
+            ]
+        };
+        let [a3, b3] = [a, b].map(|x| Tensor::stack([x, &x.flip(0)], 0));
+        (
+            both(a, b),
+            both(&a3, &b3),
+            dense(&t(a), b, Some(c)),
+            grad(a, |a| dense(&t(a), b, None).sin().sum()),
+        )
+    });
+    let [single, double] = [DType::F32, DType::F64].map(|dtype| {
+        let inputs =
+            [&[41, 37][..], &[41, 53], &[53]].map(|shape| wave(shape, 0, DType::F32).cast(dtype));
+        // NaN is looked for in a program without rewrites.
+        let run = || products.call(&inputs).unwrap();
+        if dtype == DType::F64 { gradlo::find_nans(run) } else { run() }
+            .map_tensors(|x| x.cast(DType::F64))
+    });
+    assert_trees_close(&single, &double, 1e-4, "the products");
 }
 
 fn size() -> impl Strategy<Value = usize> {

@@ -28,7 +28,8 @@ fn normal(shapes: &[&[usize]]) -> Vec<Tensor> {
 
 /// Checks the kernels that are named, with finite inputs and then with one NaN or infinity in each
 /// of the first `poisoned`. What is finite in the definition must be the same. What is not must not
-/// be finite either, or only some of it if the kernel `skips` terms that the definition multiplies by zero.
+/// be finite either, or only some of it if the kernel `skips` terms that the definition multiplies
+/// by zero.
 #[track_caller]
 fn check(
     kernels: &[&str],
@@ -195,6 +196,25 @@ fn kernels_stay_under_vmap_and_keep_second_derivatives() {
         )
     });
     assert_trees_close(&single, &double, 2e-5, "derivatives");
+}
+
+#[test]
+fn kernels_need_no_more_memory_than_the_plain_lowering() {
+    let distances = jit(|x: &Tensor| (x.expand_dims(0) - x.expand_dims(1)).square().sum_along(-1));
+    let add = jit(|table: &mut Tensor, at: &Tensor| *table = table.at(at).add(1));
+    let mut table = Tensor::zeros([1 << 11, 32]);
+    assert!(distances.compile(&table).unwrap().temporary_bytes < 1 << 20);
+    assert!(add.compile(&mut table, &Tensor::new([3, 5])).unwrap().temporary_bytes < 1 << 12);
+}
+
+#[test]
+fn a_bias_that_broadcasts_and_an_empty_image_keep_their_meaning() {
+    let mut layer = LayerNorm::new(2).epsilon(0.0);
+    layer.bias = Some(Param::new(Tensor::new([5f32])));
+    assert_eq!(values(&layer.forward(&Tensor::new([3f32, 7.0]))), [4.0, 6.0]);
+    let gradient =
+        grad(&GroupNorm::new(1, 2), |layer| layer.forward(&Tensor::zeros([2, 0, 2])).sum());
+    assert_eq!(values(&gradient.weight), [0.0; 2]);
 }
 
 #[test]

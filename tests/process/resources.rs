@@ -12,7 +12,7 @@ fn usage() -> [usize; 2] {
     let fields: Vec<_> = stat.rsplit_once(") ").unwrap().1.split(' ').collect();
     [
         fields[7].parse().unwrap(),
-        fields[21].parse::<usize>().unwrap() * rustix::param::page_size() >> 20,
+        (fields[21].parse::<usize>().unwrap() * rustix::param::page_size()) >> 20,
     ]
 }
 
@@ -49,8 +49,13 @@ fn a_profile_accounts_for_the_time_and_saves_a_trace() {
             (Instant::now(), gradlo::profile(|| [(); 3].map(|()| step.call(&x))));
         let (rows, elapsed) = (profile.rows(), start.elapsed());
         let calls = |name: &str| rows.iter().find(|row| row.0.starts_with(name)).map(|row| row.1);
-        let counts =
-            ["dense: [500, 300], [300, 500]", "XLA's own code", "compiling", "tracing"].map(calls);
+        let counts = [
+            "dense, right transposed: [500, 300], [500, 300]",
+            "XLA's own code",
+            "compiling",
+            "tracing",
+        ]
+        .map(calls);
         assert_eq!(counts, [3, 3, 1, 1].map(Some), "{profile}");
         let total: Duration = rows.iter().map(|row| row.2).sum();
         assert!(total <= elapsed && rows.is_sorted_by(|a, b| a.2 >= b.2), "{profile}");

@@ -43,16 +43,14 @@ pub fn sum(out: &mut [f32], terms: Terms, [outer, len, inner]: [usize; 3], threa
     sum(out, Terms::Plain(&sums), [outer, parts, inner], threads);
 }
 
-/// Writes `table` with each of `rows` added to the row at its position, in their order. One whose
+/// Adds each of `rows` to the row of `out` at its position, in their order. One whose
 /// position is out of range is dropped.
-pub fn add_rows(out: &mut [f32], table: &[f32], positions: &[i64], rows: &[f32], threads: Threads) {
-    let width = rows.len() / positions.len().max(1);
+pub fn add_rows(out: &mut [f32], positions: &[i64], rows: &[f32], threads: Threads) {
+    let width = rows.len() / positions.len();
+    let threads = threads.at_most(rows.len() / VALUES_PER_TASK);
     // Each task looks at all positions, so there are few.
-    let each = (out.len() / width.max(1))
-        .div_ceil(threads.limit())
-        .max(VALUES_PER_TASK.div_ceil(width.max(1)));
+    let each = (out.len() / width).div_ceil(threads.limit());
     threads.for_each_of(out.chunks_mut(each * width), &|task, out| {
-        out.copy_from_slice(&table[task * each * width..][..out.len()]);
         for (&position, row) in positions.iter().zip(rows.chunks(width)) {
             let own = (position as usize).wrapping_sub(task * each);
             if let Some(sum) = out.chunks_mut(width).nth(own) {

@@ -48,11 +48,11 @@ impl<'a> Call<'a> {
             let Array { element, shape, bytes } = contents(buffer);
             match places.binary_search_by_key(&buffer.data, |place| place.0) {
                 Ok(at) if !bytes.is_empty() => Err(places[at].1),
-                // SAFETY: XLA keeps an operand unchanged during the call, unless it is a result
-                // too.
                 _ => Ok(Array {
                     element,
                     shape,
+                    // SAFETY: XLA keeps an operand unchanged during the call, unless it is a result
+                    // too.
                     bytes: unsafe { sys::slice(bytes.cast(), bytes.len()) },
                 }),
             }
@@ -65,11 +65,8 @@ impl<'a> Call<'a> {
         self.taken += 1;
         // SAFETY: XLA gives each result memory of its own, each is handed out once, and `inputs`
         // hands out none of them.
-        Some(Array {
-            element,
-            shape,
-            bytes: if bytes.is_empty() { &mut [] } else { unsafe { &mut *bytes } },
-        })
+        let bytes = if bytes.is_empty() { &mut [] } else { unsafe { &mut *bytes } };
+        Some(Array { element, shape, bytes })
     }
 
     /// The threads on which XLA shares out its own loops.

@@ -9,13 +9,15 @@ use smallvec::SmallVec;
 use crate::Element;
 use crate::graph::list;
 
+/// Its values, or the index of the result that has taken its place.
+type Input<'a> = Result<Array<'a, &'a [u8]>, usize>;
+
 /// The inputs and results of one run of a [`Kernel`](crate::Kernel), as row-major slices.
 ///
 /// A method panics if it is asked for another dtype or for more than there is, and the run then
 /// fails with that message. `T` is any [`Element`] but `bool`.
 pub struct KernelCall<'a> {
-    /// Or the index of the result that has taken its place.
-    inputs: SmallVec<[Result<Array<'a, &'a [u8]>, usize>; 8]>,
+    inputs: SmallVec<[Input<'a>; 8]>,
     /// The next is last.
     outputs: SmallVec<[Array<'a, &'a mut [u8]>; 4]>,
     threads: Threads<'a>,

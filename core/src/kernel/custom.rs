@@ -1,7 +1,7 @@
 //! Operations that users write in Rust.
 
 use std::any::TypeId;
-use std::hash::{Hash, Hasher};
+use std::hash::Hash;
 use std::sync::Arc;
 
 use super::KernelCall;
@@ -9,7 +9,7 @@ use crate::autodiff::{Backward, Pull, Reverse, Tangents, or_zeros, with_tangents
 use crate::cache::Key;
 use crate::error::{OrPanic, ensure};
 use crate::graph::{
-    self, Batch, Graph, Input, Lowering, Mapped, Nested, Op, SiteGuard, Ssa, Types, apply,
+    self, Batch, Graph, Input, Lowering, Mapped, Nested, Op, SiteGuard, Ssa, Trace, Types, apply,
     nonlinear,
 };
 use crate::mesh::AxisSet;
@@ -60,7 +60,8 @@ pub trait Kernel: Hash + Send + Sync + Sized + 'static {
     fn run(&self, call: &mut KernelCall);
 
     /// The same in other operations, if it can be written so. That is what runs on accelerators
-    /// and with `GRADLO_KERNELS=0`, and what forward mode differentiates.
+    /// and with `GRADLO_KERNELS=0`, and what forward mode differentiates. Any array that it needs
+    /// must be an input.
     fn definition(&self, _inputs: &[Tensor]) -> Option<Vec<Tensor>> {
         None
     }
@@ -82,8 +83,7 @@ pub trait Kernel: Hash + Send + Sync + Sized + 'static {
         let inputs: Vec<_> = inputs.into_iter().cloned().collect();
         let results =
             self.results(&inputs).iter().map(|(dtype, shape)| Type::new(*dtype, shape)).collect();
-        let op = Custom { kernel: Arc::new(self), results };
-        op.check(&inputs).or_panic(Self::NAME);
+        let op = Custom::new(Arc::new(self), &inputs, results).or_panic(Self::NAME);
         apply(Arc::new(op), &Vec::from_iter(&inputs)).into_vec()
     }
 }
@@ -91,9 +91,8 @@ pub trait Kernel: Hash + Send + Sync + Sized + 'static {
 /// [`Kernel`] as a trait object.
 trait AnyKernel: Send + Sync {
     fn name(&self) -> &'static str;
-    fn write_key(&self, key: &mut dyn Hasher);
-    fn type_id(&self) -> TypeId;
-    fn run(&self, call: &mut KernelCall);
+    fn write_key(&self, key: &mut Key);
+    fn emit(self: Arc<Self>, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Vec<Ssa>;
     fn definition(&self, inputs: &[Tensor]) -> Option<Vec<Tensor>>;
     fn backward(&self, all: [&[Tensor]; 3]) -> Option<Vec<Tensor>>;
 }
@@ -103,16 +102,15 @@ impl<K: Kernel> AnyKernel for K {
         K::NAME
     }
 
-    fn write_key(&self, mut key: &mut dyn Hasher) {
-        self.hash(&mut key);
+    fn write_key(&self, key: &mut Key) {
+        key.push(&(TypeId::of::<K>(), self));
     }
 
-    fn type_id(&self) -> TypeId {
-        TypeId::of::<K>()
-    }
-
-    fn run(&self, call: &mut KernelCall) {
-        Kernel::run(self, call);
+    fn emit(self: Arc<Self>, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Vec<Ssa> {
+        code.kernel(K::NAME, self, inputs, results, |kernel, call| {
+            call.clear_outputs();
+            kernel.run(call);
+        })
     }
 
     fn definition(&self, inputs: &[Tensor]) -> Option<Vec<Tensor>> {
@@ -128,13 +126,7 @@ impl<K: Kernel> AnyKernel for K {
 struct Custom {
     kernel: Arc<dyn AnyKernel>,
     results: Types,
-}
-
-impl Hash for Custom {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.kernel.type_id(), &self.results).hash(state);
-        self.kernel.write_key(state);
-    }
+    is_defined: bool,
 }
 
 pub(crate) fn is_users(op: &dyn Op) -> bool {
@@ -161,24 +153,29 @@ fn check_alike<'a>(
 }
 
 impl Custom {
-    fn check(&self, inputs: &[Tensor]) -> Result<(), String> {
-        let mut types = inputs.iter().map(Tensor::ty).chain(&self.results);
+    fn new(kernel: Arc<dyn AnyKernel>, inputs: &[Tensor], results: Types) -> Result<Self, String> {
+        let mut types = inputs.iter().map(Tensor::ty).chain(&results);
         ensure!(types.all(|ty| ty.dtype != DType::Bool), "a kernel has no bools: cast them to u8");
-        ensure!(!self.results.is_empty(), "a kernel needs a result");
-        let Some(defined) = crate::eval_shape(|| self.kernel.definition(inputs)) else {
-            let runtime = Runtime::get();
-            let platform = runtime.as_ref().map_or("cpu", |runtime| runtime.platform());
+        ensure!(!results.is_empty(), "a kernel needs a result");
+        let trial = Trace::open_staged(None);
+        let defined =
+            kernel.definition(&Vec::from_iter(inputs.iter().map(|x| graph::input(x.ty().clone()))));
+        if let Some(defined) = &defined {
+            check_alike("the definition", defined, results.iter())?;
+            if let Some(made) = trial.close(defined)?.captures.first() {
+                return Err(format!(
+                    "the definition uses an array of its own, {}. Pass that as an input",
+                    made.ty()
+                ));
+            }
+        } else if let Ok(runtime) = Runtime::get() {
+            let platform = runtime.platform();
             ensure!(
                 platform == "cpu",
                 "a kernel runs on the CPU, and needs a definition for {platform}"
             );
-            return Ok(());
-        };
-        check_alike("the definition", &defined, self.results.iter())
-    }
-
-    fn is_defined(&self, inputs: &[Tensor]) -> bool {
-        crate::eval_shape(|| self.kernel.definition(inputs)).is_some()
+        }
+        Ok(Self { kernel, results, is_defined: defined.is_some() })
     }
 
     fn define(&self, inputs: &[Tensor]) -> Vec<Tensor> {
@@ -214,7 +211,8 @@ impl Op for Custom {
     }
 
     fn write_key(&self, key: &mut Key) {
-        key.push(&(TypeId::of::<Self>(), self));
+        key.push(&(TypeId::of::<Self>(), &self.results));
+        self.kernel.write_key(key);
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Types, String> {
@@ -223,24 +221,16 @@ impl Op for Custom {
     }
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Vec<Ssa> {
-        if !code.target.may_call_users {
-            let types = inputs.iter().map(|input| &input.ty);
-            let graph = Graph::of(types, |inputs| {
-                self.kernel.definition(inputs).unwrap_or_default().into()
-            });
-            if !graph.outputs.is_empty() {
-                return code.inline(&graph, inputs);
-            }
+        if code.target.may_call_users || !self.is_defined {
+            return self.kernel.clone().emit(code, inputs, results);
         }
-        code.kernel(self.name(), self.clone(), inputs, results, |custom, call| {
-            call.clear_outputs();
-            custom.kernel.run(call);
-        })
+        let types = inputs.iter().map(|input| &input.ty);
+        code.inline(&Graph::of(types, |inputs| self.define(inputs).into()), inputs)
     }
 
     /// Without a definition it is the transpose of the reverse rule, which is linear.
     fn jvp(&self, inputs: &[Tensor], results: &[Tensor], tangents: &[Option<Tensor>]) -> Tangents {
-        if self.is_defined(inputs) {
+        if self.is_defined {
             return with_tangents(inputs, tangents, |inputs| self.define(inputs)).1;
         }
         let (zeros, wanted): (Vec<_>, Vec<_>) =
@@ -297,7 +287,7 @@ impl Backward for Custom {
                     |(dx, x): (Tensor, &Tensor)| Some(dx.widen(x.ty().varying | pull.copies));
                 pulled.into_iter().zip(pull.inputs).map(widen).collect()
             }
-            None if self.is_defined(pull.inputs) => pull.through(|inputs| self.define(inputs)),
+            None if self.is_defined => pull.through(|inputs| self.define(inputs)),
             None => self.no_derivative(),
         }
     }

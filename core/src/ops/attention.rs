@@ -55,13 +55,14 @@ impl Attend {
             per_score.map(|x| x.reshaped(&[&vec![1; 4 - x.ndim()], x.shape()].concat()));
         let inputs: Vec<_> =
             [q.swapaxes(1, 2), k, v].into_iter().chain(per_score).chain(self.start).collect();
-        apply(Arc::new(Whole(op)), &Vec::from_iter(&inputs))[0].swapaxes(1, 2)
+        apply(Arc::new(Whole(op)), &Vec::from_iter(&inputs))[0].swapaxes(1, 2).cast(q.dtype())
     }
 }
 
 /// It takes the queries as `[batch, queries, heads, size]`, the keys, the values, and then those of
-/// the bias, the mask, dropout's mask and the start that it has. Its second result holds what the
-/// kernel of the gradient needs of each softmax.
+/// the bias, the mask, dropout's mask and the start that it has. Its results are in at least f32,
+/// since the kernel of the gradient works from them. The second holds what that needs of each
+/// softmax.
 #[derive(Clone, Copy, Hash)]
 struct Attention {
     is_causal: bool,
@@ -129,11 +130,8 @@ impl Composite for Attention {
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Types, String> {
-        let (q, statistics) = (inputs[0], inputs[0].resized(3, 2));
-        Ok(smallvec![
-            q.resized(3, inputs[2].shape[3]),
-            statistics.with_dtype(q.dtype.accumulator())
-        ])
+        let wide = inputs[0].with_dtype(inputs[0].dtype.accumulator());
+        Ok(smallvec![wide.resized(3, inputs[2].shape[3]), wide.resized(3, 2)])
     }
 
     fn define(&self, inputs: &[Tensor]) -> Tensors {
@@ -184,7 +182,7 @@ impl Composite for Attention {
         );
         [mixed.reshaped(&[batch, heads, queries, v.shape()[3]]), statistics]
             .iter()
-            .map(|x| x.swapaxes(1, 2))
+            .map(|x| x.widened_float().swapaxes(1, 2))
             .collect()
     }
 

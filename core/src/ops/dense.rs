@@ -55,18 +55,13 @@ fn check(x: &Type, weight: &Type, bias: Option<&Type>) -> Result<(), String> {
 /// A product of two operands whose leading axes all count as rows. The bias is a third input.
 #[derive(Clone, Copy, Hash)]
 pub(super) struct Dense {
-    form: Form,
-    bias: bool,
+    pub form: Form,
+    pub bias: bool,
 }
 
 impl Dense {
     fn of(form: Form) -> Self {
         Self { form, bias: false }
-    }
-
-    /// Whether it is `aᵀ · b`, as the gradient of a weight is.
-    pub fn is_of_weights(self) -> bool {
-        self.form == Form::Left
     }
 }
 

@@ -34,6 +34,23 @@ impl Hash for Function {
     }
 }
 
+impl Function {
+    fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Vec<Ssa>> {
+        if !matches!(self.name, "sin" | "cos") || result.len() < 1 << 8 {
+            return None;
+        }
+        code.float_kernel(
+            self.name,
+            self.name == "cos",
+            inputs,
+            std::slice::from_ref(result),
+            |&is_cosine, call| {
+                gradlo_kernels::sine(call.output(), call.input(0), is_cosine, call.threads());
+            },
+        )
+    }
+}
+
 impl Primitive for Function {
     fn name(&self) -> &'static str {
         self.name
@@ -47,6 +64,9 @@ impl Primitive for Function {
         match self.computed {
             Computed::By(operation) => {
                 code.count(result, 1);
+                if let Some(mut made) = self.kernel(code, inputs, result) {
+                    return made.remove(0);
+                }
                 code.plain(operation, inputs, result)
             }
             Computed::As(definition) => {

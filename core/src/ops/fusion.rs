@@ -1,5 +1,5 @@
 //! The one rewrite that XLA cannot do, since it does not see into kernels: merging a bias, a sum, a
-//! ReLU or its gate into the kernel whose result only it uses.
+//! ReLU or its gate into the kernel whose result only it uses, and a transpose into a product.
 
 use std::sync::Arc;
 
@@ -8,8 +8,11 @@ use gradlo_kernels::Epilogue;
 use super::arithmetic::Arithmetic;
 use super::broadcast::Broadcast;
 use super::composite::Whole;
+use super::dense::Dense;
+use super::matmul::Dot;
 use super::relu::{Gate, Relu};
-use super::{conv, dense, window};
+use super::reshape::Transpose;
+use super::{conv, window};
 use crate::KernelCall;
 use crate::graph::{Graph, Lowering, Node, Op, Ssa, Target, Value, is_finding_nans, late};
 use crate::shape::Type;
@@ -62,7 +65,7 @@ pub(super) trait Finishing {
 }
 
 fn finishing(op: &dyn Op) -> Option<&dyn Finishing> {
-    let dense = op.downcast::<Whole<dense::Dense>>().map(|op| &op.0 as _);
+    let dense = op.downcast::<Whole<Dense>>().map(|op| &op.0 as _);
     dense
         .or(op.downcast::<conv::Convolution>().map(|op| op as _))
         .or(op.downcast::<window::Pick>().map(|op| op as _))
@@ -74,6 +77,7 @@ impl Graph {
         if !target.has_kernels || is_finding_nans() {
             return;
         }
+        self.absorb_transposes();
         let mut uses = vec![0usize; self.types.len()];
         let used = self.nodes.iter().flat_map(|node| &node.inputs).chain(&self.outputs);
         used.for_each(|&value| uses[value] += 1);
@@ -124,6 +128,33 @@ impl Graph {
                 None => node,
             })
             .collect();
+    }
+
+    /// Has products read a matrix that is transposed for them as it lies. XLA drops the copy.
+    fn absorb_transposes(&mut self) {
+        let mut originals = vec![None; self.types.len()];
+        for node in &mut self.nodes {
+            if node.op.downcast().is_some_and(Transpose::is_of_matrices) {
+                originals[node.outputs[0]] = Some(node.inputs[0]);
+            }
+            for at in [1, 0] {
+                let Some(original) = node.inputs.get(at).and_then(|&input| originals[input]) else {
+                    continue;
+                };
+                let op: Option<Arc<dyn Op>> = match (node.op.downcast(), node.op.downcast()) {
+                    (Some(&Dot(form)), _) => {
+                        form.absorbing(at).map(|form| Arc::new(Dot(form)) as _)
+                    }
+                    (_, Some(&Whole(dense @ Dense { form, .. })))
+                        if self.types[original].rank() == 2 =>
+                    {
+                        form.absorbing(at).map(|form| Arc::new(Whole(Dense { form, ..dense })) as _)
+                    }
+                    _ => None,
+                };
+                op.into_iter().for_each(|op| (node.op, node.inputs[at]) = (op, original));
+            }
+        }
     }
 
     /// The steps with `next` after them, and the input that this adds. `next` takes the kernel's

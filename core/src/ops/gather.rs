@@ -4,6 +4,8 @@
 //! indexed axes. The windows are `[batch…, picks…, window…, rest…]`. A window that is not wholly
 //! inside the operand reads as the fill value, and is not written.
 
+use std::borrow::Cow;
+
 use super::operand::Fixed;
 use super::reduce::Reduction;
 use super::{add_tangents, iota};
@@ -202,18 +204,26 @@ struct Scatter {
 
 impl Scatter {
     /// Adds whole rows, as the gradient of an embedding does.
-    fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Vec<Ssa>> {
+    fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Ssa> {
         let is_of_rows = self.windows.batch == 0 && self.windows.sizes[..] == [1];
         let is_sum = self.write == Write::Combine(Reduction::Sum);
-        if !(is_of_rows && is_sum && result.len() >= 16 * result.shape[0]) {
+        let is_wide = result.len() >= 16 * result.shape[0];
+        if !(is_of_rows && is_sum && is_wide && code.target.has_kernels_for(result.dtype)) {
             return None;
         }
-        let positions = code.cast(inputs[1], DType::I64);
-        let (inputs, results) = ([inputs[0], &positions, inputs[2]], [result.clone()]);
-        code.float_kernel("add to rows", (), &inputs, &results, |(), call| {
-            let (out, threads) = (call.output(), call.threads());
-            gradlo_kernels::add_rows(out, call.input(0), call.input(1), call.input(2), threads);
-        })
+        let [table, rows] = [0, 2].map(|at| code.cast(inputs[at], DType::F32));
+        let (inputs, results) =
+            ([&table, &code.cast(inputs[1], DType::I64), &rows], [table.ty.clone()]);
+        let sum =
+            code.kernel_in_place("add to rows", (), (&inputs, &[Some(0)]), &results, |(), call| {
+                let out = call.output::<f32>();
+                assert_eq!(call.place_of(0), Some(0), "XLA gives the table's memory to the result");
+                // The rows may be the table itself.
+                let rows: Cow<_> =
+                    call.place_of(2).map_or_else(|| call.input(2).into(), |_| out.to_vec().into());
+                gradlo_kernels::add_rows(out, call.input(1), &rows, call.threads());
+            });
+        Some(code.cast(&sum[0], result.dtype))
     }
 
     /// Writes a single window. One that is out of range writes the nearest back as it was.
@@ -250,8 +260,8 @@ impl Primitive for Scatter {
         if inputs[1].ty.rank() == 1 {
             return self.lower_one(code, inputs, result);
         }
-        if let Some(mut sum) = self.kernel(code, inputs, result) {
-            return sum.remove(0);
+        if let Some(sum) = self.kernel(code, inputs, result) {
+            return sum;
         }
         let [window_axes, batch_axes, indexed] = self.windows.axes(&inputs[1].ty, &inputs[2].ty);
         let attributes = format_args!(

@@ -87,6 +87,16 @@ impl Form {
         }
     }
 
+    /// The form that takes the operand at `at` before its transposition, if there is one.
+    pub(super) fn absorbing(self, at: usize) -> Option<Self> {
+        match (self, at) {
+            (Self::Plain, 0) => Some(Self::Left),
+            (Self::Plain, _) => Some(Self::Right),
+            (Self::Left, 0) | (Self::Right, 1) => Some(Self::Plain),
+            _ => None,
+        }
+    }
+
     /// The operands as the product takes them.
     pub(super) fn turned(self, [a, b]: [Matrix<'_>; 2]) -> [Matrix<'_>; 2] {
         match self {
@@ -107,7 +117,7 @@ pub(super) const FULL_PRECISION: &str =
     "precision_config = [#stablehlo<precision HIGHEST>, #stablehlo<precision HIGHEST>]";
 
 #[derive(Hash)]
-pub(super) struct Dot(Form);
+pub(super) struct Dot(pub Form);
 
 /// Products with fewer multiply-adds are left to XLA, which can fuse around them.
 pub(super) const WORK_FROM: usize = 1 << 15;

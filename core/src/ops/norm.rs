@@ -24,6 +24,14 @@ pub fn normalized(
 ) -> Tensor {
     let wide = x.widened_float();
     let params: Vec<_> = [weight].into_iter().chain(bias).map(|x| x.cast(wide.dtype())).collect();
+    for param in &params {
+        assert!(
+            param.ty().broadcasts_to(x.shape()),
+            "a norm's parameter {} does not fit {}",
+            param.ty(),
+            x.ty()
+        );
+    }
     let op = Normalize { is_centred, epsilon: epsilon.to_bits(), has_bias: bias.is_some() };
     bind(Whole(op), &Vec::from_iter([&wide].into_iter().chain(&params))).cast(x.dtype())
 }
@@ -54,6 +62,13 @@ struct Normalize {
 }
 
 impl Normalize {
+    /// Parameters that broadcast are left to the definition.
+    fn has_kernel(&self, inputs: &[&Ssa]) -> bool {
+        let fits =
+            |param: &&Ssa| param.ty.rank() == 1 && inputs[0].ty.shape.ends_with(&param.ty.shape);
+        inputs[1..2 + usize::from(self.has_bias)].iter().all(fits)
+    }
+
     fn of<'a>(&self, call: &KernelCall<'a>) -> gradlo_kernels::Norm<'a> {
         let epsilon = f64::from_bits(self.epsilon) as f32;
         gradlo_kernels::Norm { is_centred: self.is_centred, epsilon, weight: call.input(1) }
@@ -87,7 +102,7 @@ impl Composite for Normalize {
     }
 
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>> {
-        let flops = (inputs[1].ty.rank() == 1).then(|| 7 * results[0].len())?;
+        let flops = self.has_kernel(inputs).then(|| 7 * results[0].len())?;
         code.counted(flops, |code| {
             code.float_kernel(self.name(), *self, inputs, results, |norm, call| {
                 let bias = norm.has_bias.then(|| call.input(2));
@@ -108,7 +123,7 @@ impl Reversible for Normalize {
         inputs: &[&Ssa],
         results: &[Type],
     ) -> Option<Vec<Ssa>> {
-        let flops = (inputs[1].ty.rank() == 1).then(|| 16 * results[0].len())?;
+        let flops = self.has_kernel(inputs).then(|| 16 * results[0].len())?;
         let (name, inputs) =
             (format!("{}, gradient", self.name()), [inputs[0], inputs[1], inputs.last()?]);
         let types = [0, 1, 1].map(|at| results[at].clone());

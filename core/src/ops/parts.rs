@@ -11,6 +11,7 @@ use super::collective::{AllReduce, Widen, device_index};
 use super::composite::Whole;
 use super::dense::{Dense, as_matrix};
 use super::exchange::Kind;
+use super::matmul::Form;
 use super::reduce::{Reduce, Reduction};
 use super::{Fixed, arithmetic, cast, compare, function, identity, relu};
 use crate::Tensor;
@@ -133,7 +134,7 @@ impl Replay<'_> {
     /// those.
     fn part_from_factors(&mut self, value: Value, (axis, over): Cut) -> Option<Tensor> {
         let (node, mesh) = (self.producers[value]?, &self.scope.mesh);
-        let product = node.op.downcast::<Whole<Dense>>().filter(|op| op.0.is_of_weights())?;
+        let product = node.op.downcast::<Whole<Dense>>().filter(|op| op.0.form == Form::Left)?;
         let [a, b] = [0, 1].map(|at| self.graph.types[node.inputs[at]].len());
         let is_smaller = (a + b) * mesh.count(over) < self.graph.types[value].len();
         (axis == 0 && is_smaller && mesh.is_on_cpu() && !mesh.spans_processes()).then(|| {

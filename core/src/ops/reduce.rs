@@ -148,7 +148,10 @@ pub(super) fn around(shape: &[usize], axes: &[usize]) -> Option<[usize; 3]> {
 
 /// Whether a kernel takes such a sum faster than XLA, which can fuse what makes the terms.
 pub(super) fn is_long_sum([outer, len, inner]: [usize; 3]) -> bool {
-    outer * len * inner >= 1 << 10
+    // XLA takes a sum of up to 32 terms without holding them.
+    let is_held = len > 32 || outer * len * inner <= 1 << 22;
+    is_held
+        && outer * len * inner >= 1 << 10
         && len >= if inner == 1 { 32 } else { 8 }
         && !(2..4).contains(&inner)
 }

@@ -145,7 +145,14 @@ impl Primitive for Reshape {
 }
 
 #[derive(Hash)]
-struct Transpose(Dims);
+pub(super) struct Transpose(Dims);
+
+impl Transpose {
+    /// Whether it only swaps the last two axes.
+    pub fn is_of_matrices(&self) -> bool {
+        matches!(self.0[..], [ref leading @ .., a, b] if leading.is_sorted() && [a, b] == [leading.len() + 1, leading.len()])
+    }
+}
 
 impl Primitive for Transpose {
     fn name(&self) -> &'static str {

@@ -34,6 +34,7 @@ fn rule(node: &Node) -> Option<Rule> {
         "multiply" | "square" => |a, b| Some(Step::Multiply(a, b)),
         "divide" => |a, b| Some(Step::Divide(a, b)),
         "negate" => |a, _| Some(Step::Negate(a)),
+        "sign" => |a, _| Some(Step::Sign(a)),
         "sqrt" => |a, _| Some(Step::Sqrt(a)),
         "rsqrt" => |a, _| Some(Step::Rsqrt(a)),
         _ => return None,

@@ -41,7 +41,11 @@ pub(super) fn attend(
         start: start.cloned(),
         bias: mask.biases.iter().map(|bias| bias.cast(widened(q).dtype())).reduce(|a, b| a + b),
         allowed: mask.allowed.iter().cloned().reduce(|a, b| a & b),
-        kept: dropout.draw(&shape, q, mode),
+        kept: dropout.draw(
+            &shape,
+            &Vec::from_iter([q, k].into_iter().chain(&mask.biases).chain(&mask.allowed)),
+            mode,
+        ),
     };
     attend.apply([q, k, v])
 }

@@ -123,7 +123,7 @@ pub(crate) fn product(
     // A small result of a long sum has too few blocks to share, and few rows are bound by memory.
     // Then each task takes a stretch of the sum, and so of the operands.
     let parts = match m {
-        ..=FEW_ROWS if n <= 1 << 14 && plan.is_in_place => (k * n >> 16).min(k / 32),
+        ..=FEW_ROWS if n <= 1 << 14 && plan.is_in_place => ((k * n) >> 16).min(k / 32),
         _ if m * n <= 1 << 15 => k / 1024,
         _ => 1,
     };
@@ -171,7 +171,16 @@ impl<'a> Plan<'a> {
         let depth = match m {
             ..=FEW_ROWS if is_in_place => 8,
             _ if is_in_place => even_piece(k, 128),
-            _ => even_piece(k, if a.is_by_rows() { 1024 } else { 384 }),
+            _ => even_piece(
+                k,
+                if a.is_by_rows() {
+                    1024
+                } else if m.is_multiple_of(128) {
+                    256
+                } else {
+                    384
+                },
+            ),
         };
         let is_streamed = b.strides() == [1, depth] && m * k <= BLOCK && m <= 2 * IN_PLACE_UP_TO;
         let panels = if is_streamed { 1 } else { (BLOCK / depth / COLS).max(1) };
@@ -183,12 +192,14 @@ impl<'a> Plan<'a> {
     fn task_size(&self, threads: usize) -> (usize, usize) {
         let (m, n) = (self.a.size()[0], self.b.size()[1]);
         let (mut down, mut across) = (m.div_ceil(ROWS_PER_TASK), n.div_ceil(self.width));
+        // Each task reads its operands anew, which a long sum finds in no cache.
+        let enough = threads * if self.a.size()[1] > 1024 { 2 } else { 8 };
         loop {
             let height = m.div_ceil(down).next_multiple_of(tile::ROWS);
             let width = n.div_ceil(across).next_multiple_of(COLS);
             let tasks = m.div_ceil(height) * n.div_ceil(width);
             match () {
-                _ if threads == 1 || tasks >= 8 * threads => return (height, width),
+                _ if threads == 1 || tasks >= enough => return (height, width),
                 _ if height >= 768 => down *= 2,
                 _ if width > COLS => across *= 2,
                 _ if height >= 4 * BAND || (height >= BAND && tasks < 2 * threads) => down *= 2,
@@ -203,6 +214,15 @@ impl<'a> Plan<'a> {
         [rows, steps, cols]: [Range<usize>; 3],
         epilogue: &Epilogue,
     ) {
+        if self.is_in_place && rows.len() == 1 {
+            let mut room = Scratch::new(steps.len());
+            dots::row_times_rows(
+                out.row(0),
+                self.a.block(rows, steps.clone(), &mut room),
+                self.b.part(steps, cols),
+            );
+            return epilogue.apply(out);
+        }
         let band = if self.is_in_place || self.is_streamed { rows.len() } else { BAND };
         let mut room = Scratch::new(Panels::room(self.depth, cols.len()) + band * self.depth);
         let (packed, gathered) = room.split_at_mut(Panels::room(self.depth, cols.len()));
@@ -211,6 +231,9 @@ impl<'a> Plan<'a> {
             let in_place = Panels::in_place(block).filter(|_| self.is_in_place);
             let beside = epilogue.gate.or(epilogue.addend).filter(|_| is_last);
             let ahead = match in_place {
+                Some(_) if rows.len() <= FEW_ROWS && cols.len() == block.strides()[0] => {
+                    Ahead::Stretch(block.data().get(own.len() * cols.len()..).unwrap_or_default())
+                }
                 Some(_) => Ahead::Panel,
                 None if self.is_streamed => {
                     Ahead::Stretch(block.data().get(COLS * own.len()..).unwrap_or_default())

@@ -26,6 +26,26 @@ fn values(count: usize, mut state: u64, special: bool) -> Vec<f32> {
     values
 }
 
+#[test]
+fn sines_are_within_three_units_of_the_last_place() {
+    let near_zeros =
+        (1..40_000).map(|turns| (f64::from(turns) * std::f64::consts::FRAC_PI_2) as f32);
+    let scaled = [1e-20, 1e-3, 2.0, 50.0, 7e4, 1e30]
+        .map(|scale| values(2001, 0, true).into_iter().map(move |x| x * scale));
+    let x = Vec::from_iter(scaled.into_iter().flatten().chain(near_zeros).chain([0.0, -0.0]));
+    for (is_cosine, exact) in [(false, f64::sin as fn(f64) -> f64), (true, f64::cos)] {
+        let mut out = vec![7.0; x.len()];
+        gradlo_kernels::sine(&mut out, &x, is_cosine, Threads::ONE);
+        for (&x, &got) in x.iter().zip(&out) {
+            let want = exact(x.into()) as f32;
+            assert!(
+                got.to_bits().abs_diff(want.to_bits()) <= 3 || (got.is_nan() && want.is_nan()),
+                "{x}: {got}, not {want}"
+            );
+        }
+    }
+}
+
 /// Checks what a kernel writes over any garbage, and that more threads give the same bits.
 #[track_caller]
 fn check_output(expected: &[f64], tolerance: f64, kernel: impl Fn(&mut [f32], Threads)) {
