@@ -23,6 +23,7 @@ impl Lowering<'_> {
         let (hidden, len, mut is_test_in_turn) = (self.hidden(), state.len(), false);
         let carried: Vec<_> = state.iter().copied().chain(&hidden).collect();
         let types: Vec<_> = carried.iter().map(|value| value.ty.clone()).collect();
+        self.open_loops += 1;
         let test = self.region(&types, |code, carried| {
             code.set_hidden(carried[len..].iter().copied());
             // A test returns nothing else, so it cannot report a NaN.
@@ -41,6 +42,7 @@ impl Lowering<'_> {
             }
             [step(code, &carried[..len]), code.hidden()].concat()
         });
+        self.open_loops -= 1;
         let mut results =
             self.general("stablehlo.while", &carried, &[test, step], format_args!(""), &types);
         self.set_hidden(&results.split_off(len));

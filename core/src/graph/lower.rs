@@ -68,6 +68,8 @@ pub(crate) struct Lowering<'a> {
     site_indices: FxHashMap<Site, usize>,
     site: usize,
     pub has_ballast: bool,
+    /// The loops around what is being emitted.
+    pub open_loops: usize,
     pub flops: f64,
     pub(super) first_nan: Option<Ssa>,
     pub(super) suspects: Suspects,
@@ -90,6 +92,7 @@ impl Graph {
             site_indices,
             site: 0,
             has_ballast: false,
+            open_loops: 0,
             flops: 0.0,
             first_nan: None,
             suspects: Suspects::default(),

@@ -106,7 +106,7 @@ impl Lowering<'_> {
         results: &[Type],
         run: fn(&S, &mut KernelCall),
     ) -> Vec<Ssa> {
-        let (id, ballast) = (register((name, false), settings, run), self.ballast());
+        let (id, ballast) = (register((name, false), settings, run), self.ballast(inputs));
         let aliases = places.iter().enumerate().filter_map(|(result, input)| {
             let result = if results.len() > 1 { vec![result] } else { Vec::new() };
             Some(format!(
@@ -180,12 +180,14 @@ impl Lowering<'_> {
     /// XLA runs a one-device program on the caller's thread if it counts under 1,000 operations in
     /// it, and it counts none in a kernel. Making this operand keeps the call asynchronous. A
     /// program of a few milliseconds is faster without the two changes of thread.
-    fn ballast(&mut self) -> Option<Ssa> {
-        let is_long = self.flops >= (1 << 30) as f64 && self.target.replicas() == 1;
-        if !is_long || std::mem::replace(&mut self.has_ballast, true) {
+    fn ballast(&mut self, inputs: &[&Ssa]) -> Option<Ssa> {
+        let is_large = inputs.iter().any(|input| input.ty.bytes() >= 1 << 24);
+        let is_long = is_large || self.open_loops > 0 || self.flops >= (1 << 30) as f64;
+        if !is_long || self.target.replicas() > 1 || std::mem::replace(&mut self.has_ballast, true)
+        {
             return None;
         }
-        let ty = Type::new(DType::F32, &[4096]);
+        let ty = Type::new(DType::F32, &[1536]);
         let ramp = self.emit("stablehlo.iota", &[], format_args!("iota_dimension = 0 : i64"), &ty);
         Some(self.plain("stablehlo.multiply", &[&ramp, &ramp], &ty))
     }

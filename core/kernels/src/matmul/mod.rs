@@ -171,16 +171,8 @@ impl<'a> Plan<'a> {
         let depth = match m {
             ..=FEW_ROWS if is_in_place => 8,
             _ if is_in_place => even_piece(k, 128),
-            _ => even_piece(
-                k,
-                if a.is_by_rows() {
-                    1024
-                } else if m.is_multiple_of(128) {
-                    256
-                } else {
-                    384
-                },
-            ),
+            _ if a.is_by_rows() => even_piece(k, 1024),
+            _ => even_piece(k, if m.is_multiple_of(128) { 256 } else { 384 }),
         };
         let is_streamed = b.strides() == [1, depth] && m * k <= BLOCK && m <= 2 * IN_PLACE_UP_TO;
         let panels = if is_streamed { 1 } else { (BLOCK / depth / COLS).max(1) };
@@ -214,7 +206,7 @@ impl<'a> Plan<'a> {
         [rows, steps, cols]: [Range<usize>; 3],
         epilogue: &Epilogue,
     ) {
-        if self.is_in_place && rows.len() == 1 {
+        if self.is_in_place && self.a.size()[0] == 1 {
             let mut room = Scratch::new(steps.len());
             dots::row_times_rows(
                 out.row(0),
