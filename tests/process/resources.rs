@@ -43,7 +43,7 @@ fn a_steady_step_has_no_page_faults_and_idle_memory_goes_back() {
 fn a_profile_accounts_for_the_time_and_saves_a_trace() {
     let run = child(|| {
         let (x, step) =
-            (Tensor::ones([500, 300]), jit(|x: &Tensor| x.matmul(&x.matrix_transpose()).sin()));
+            (Tensor::ones([500, 300]), jit(|x: &Tensor| x.matmul(&x.matrix_transpose()).tanh()));
         // Nothing waits for the runs but the profile.
         let (start, (_, profile)) =
             (Instant::now(), gradlo::profile(|| [(); 3].map(|()| step.call(&x))));

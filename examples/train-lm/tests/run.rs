@@ -42,6 +42,10 @@ fn unbroken(arguments: &str, steps: usize) -> Vec<u8> {
 fn kill_and_resume(kills: u64, model: &str, steps: usize) -> usize {
     let (arguments, folder) = (format!("{model} --steps {steps}"), tempfile::tempdir().unwrap());
     let (expected, mut reached, mut in_saves) = (unbroken(&arguments, steps), 0.0, 0);
+    let is_unfinished = |entry: std::fs::DirEntry| {
+        entry.path().is_dir() && !entry.path().join("manifest.json").exists()
+    };
+    let is_saving = || folder.path().read_dir().unwrap().flatten().any(is_unfinished);
     for kill in 0..kills {
         let mut child =
             command(folder.path(), &arguments).arg("--checkpoint-every=1").spawn().unwrap();
@@ -55,14 +59,16 @@ fn kill_and_resume(kills: u64, model: &str, steps: usize) -> usize {
             reached = step.max(reached);
         }
         std::thread::sleep(Duration::from_micros(random % if is_early { 400_000 } else { 20_000 }));
+        // Two in five wait for a save to begin.
+        let is_aimed = kill % 5 < 2;
+        while is_aimed && !is_saving() && child.try_wait().unwrap().is_none() {
+            std::thread::sleep(Duration::from_micros(100));
+        }
         child.kill().unwrap();
         let output = child.wait_with_output().unwrap();
         assert_eq!(output.status.code(), None, "{output:?}");
         assert!(!String::from_utf8_lossy(&output.stderr).contains("damaged"), "{output:?}");
-        let is_unfinished = |entry: std::fs::DirEntry| {
-            entry.path().is_dir() && !entry.path().join("manifest.json").exists()
-        };
-        in_saves += usize::from(folder.path().read_dir().unwrap().flatten().any(is_unfinished));
+        in_saves += usize::from(is_saving());
     }
     let rest = succeed(&mut command(folder.path(), &arguments));
     assert!(figures(rest.lines().next().unwrap())[0] >= kills as f64 / 2.0, "it did not resume");
