@@ -18,8 +18,11 @@ const WORK_PER_THREAD: usize = 1 << 20;
 /// With so few rows a product waits for memory, and takes as long as one with `ROWS_PER_READ`.
 const FEW_ROWS: usize = 4;
 const ROWS_PER_READ: usize = 16;
-/// Up to so many rows, a right operand that is stored by rows is read where it lies.
-const IN_PLACE_UP_TO: usize = 144;
+/// Up to so many rows, a right operand that is stored by rows is read where it lies: by a wide
+/// tile, and by a narrow one.
+const IN_PLACE_UP_TO: [usize; 2] = [144, 18];
+/// Up to so many rows, one that is stored by columns is fetched a panel at a time.
+const STREAMED_UP_TO: usize = 288;
 /// The floats of a packed block, which stays in the second-level cache.
 const BLOCK: usize = 1 << 17;
 /// The rows that meet all panels of a block before the next ones do.
@@ -100,8 +103,21 @@ impl Left for Matrix<'_> {
         Matrix::is_by_rows(*self)
     }
 
-    fn block<'a>(&'a self, rows: Range<usize>, cols: Range<usize>, _: &mut [f32]) -> Matrix<'a> {
-        self.part(rows, cols)
+    fn block<'a>(
+        &'a self,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        room: &'a mut [f32],
+    ) -> Matrix<'a> {
+        let block = self.part(rows, cols);
+        // Columns that lie a large power of two apart push each other out of the cache.
+        if block.is_by_rows() || !block.strides()[1].is_multiple_of(512) || !tile::is_narrow() {
+            return block;
+        }
+        let [rows, cols] = block.size();
+        let room = &mut room[..rows * cols];
+        MatrixMut::new(room, rows, cols).copy_from(block);
+        Matrix::new(room, rows, cols)
     }
 }
 
@@ -166,7 +182,7 @@ struct Plan<'a> {
 impl<'a> Plan<'a> {
     fn new(a: &'a dyn Left, b: Matrix<'a>) -> Self {
         let ([m, k], n) = (a.size(), b.size()[1]);
-        let is_in_place = m <= IN_PLACE_UP_TO && b.is_by_rows();
+        let is_in_place = m <= IN_PLACE_UP_TO[usize::from(tile::is_narrow())] && b.is_by_rows();
         // Rows that lie a large power of two apart compete for their place in the cache.
         let depth = match m {
             ..=FEW_ROWS if is_in_place => 8,
@@ -174,7 +190,7 @@ impl<'a> Plan<'a> {
             _ if a.is_by_rows() => even_piece(k, 1024),
             _ => even_piece(k, if m.is_multiple_of(128) { 256 } else { 384 }),
         };
-        let is_streamed = b.strides() == [1, depth] && m * k <= BLOCK && m <= 2 * IN_PLACE_UP_TO;
+        let is_streamed = b.strides() == [1, depth] && m * k <= BLOCK && m <= STREAMED_UP_TO;
         let panels = if is_streamed { 1 } else { (BLOCK / depth / COLS).max(1) };
         let width = even_piece(n.div_ceil(COLS), panels) * COLS;
         Self { a, b, is_in_place, is_streamed, depth, width }

@@ -17,6 +17,12 @@ pub(crate) fn widths() -> (usize, usize) {
     with_simd!(simd => of(simd))
 }
 
+/// Whether a row of a tile is one cache line. It then passes over its operands so often that copies
+/// which suit the cache pay early.
+pub(crate) fn is_narrow() -> bool {
+    widths().1 <= LINE
+}
+
 /// A right operand as the tile reads it: by rows, in panels of a tile's width. Each row can be read
 /// up to the end of its last vector.
 #[derive(Clone, Copy)]

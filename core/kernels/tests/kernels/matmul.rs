@@ -80,6 +80,7 @@ fn sizes_that_span_blocks_and_threads() {
         (121, 300, 64),
         (3, 700, 400),
         (500, 90, 2),
+        (512, 300, 70),
     ] {
         for layout in 0..4 {
             let (a_transposed, b_transposed) = (layout & 1 == 1, layout & 2 == 2);
