@@ -34,12 +34,12 @@ pub use gradlo_core::{
     At, Axes, Borrowed, ByPath, Collectives, Compiled, ConvOptions, Cost, DType, Device, Element,
     Ellipsis, Error, ErrorKind, Indices, Interpolation, Jit, KeepDims, Kernel, KernelCall,
     LocalShard, Loss, MapAxes, Mesh, NewAxis, Operand, Options, PadMode, Padding, Param, Platform,
-    Profile, Pullback, Result, Rng, Runtime, Select, Side, Sizes, Spec, Step, Tensor, Tree,
-    Triangle, Values, Weights, axis_index, barrier, bf16, broadcast, cond, custom_jvp, custom_vjp,
-    device_count, devices, einsum, eval_shape, f16, find_nans, gather, grad, hessian, init, jacfwd,
-    jacrev, jit, jvp, local_device_count, local_devices, process_count, process_index, profile,
-    remat, scan, scan_reverse, signature, test_devices, tree, value_and_grad, vjp, vmap,
-    vmap_along, while_loop, without_deadline,
+    Profile, ProfileRow, Pullback, Result, Rng, Runtime, Select, Side, Sizes, Spec, Step, Tensor,
+    Tree, Triangle, Values, Weights, axis_index, barrier, bf16, cond, custom_jvp, custom_vjp,
+    device_count, devices, einsum, eval_shape, f16, find_nans, grad, hessian, init, jacfwd, jacrev,
+    jit, jvp, local_device_count, local_devices, process_allgather, process_broadcast,
+    process_count, process_index, profile, remat, scan, scan_reverse, signature, test_devices,
+    tree, value_and_grad, vjp, vmap, vmap_along, while_loop, without_deadline,
 };
 pub use gradlo_distributed::{fully_shard, pmap, replicate, shard_map};
 #[doc(inline)]
@@ -51,6 +51,7 @@ pub use {
 /// What most programs need: `use gradlo::prelude::*;`.
 pub mod prelude {
     pub use crate::datasets::{Batch, Dataset, Loader, Mnist};
+    pub use crate::models::{LanguageModel, Pretrained};
     pub use crate::nn::{Activations, Linear, Mode, Recurrent, cross_entropy};
     pub use crate::optim::{Optimizer, Schedule, adam, adamw, sgd};
     pub use crate::{
@@ -64,6 +65,8 @@ pub mod prelude {
 /// Runs the examples in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/install.md")]
+#[doc = include_str!("../docs/from-jax-and-pytorch.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/transformations.md")]
 #[doc = include_str!("../docs/layers.md")]

@@ -21,7 +21,7 @@ pub const ROWS: &[Row] = &[
         let mut cache = x.clone();
         scan(&mut cache, &indices(w, 200), |cache, at| {
             *cache =
-                cache.dynamic_update_slice(1, at, &cache.dynamic_slice(1, &(199 - at), 1).sin());
+                cache.dynamic_update_slice(at, &cache.dynamic_slice(&(199 - at), 1, 1).sin(), 1);
         });
         cache
     }),

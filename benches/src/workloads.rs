@@ -78,7 +78,8 @@ impl Workload {
         let processes = runtime.process_count();
         anyhow::ensure!(processes == sizes.processes.get(), "the job has {processes} processes");
         anyhow::ensure!(processes == 1 || self == Self::Psum, "only psum takes --processes");
-        let mesh = Mesh::new(&runtime.local_devices(), &[(Mesh::DATA, sizes.devices)])?;
+        let own = Vec::from_iter(runtime.local_devices().into_iter().take(sizes.devices));
+        let mesh = Mesh::new(&own, &[(Mesh::DATA, sizes.devices)])?;
         let batch = |default| sizes.batch.map_or(default, usize::from);
         let width = |default| sizes.width.map_or(default, usize::from);
         let (rng, name) = (&mut Rng::new(0), sizes.op.as_deref().unwrap_or(""));

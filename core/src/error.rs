@@ -26,6 +26,8 @@ pub enum ErrorKind {
     Run,
     /// A file cannot be read, or does not hold what it should.
     Io,
+    /// Stored tensors or their config do not fit the model.
+    Mismatch,
 }
 
 impl Error {

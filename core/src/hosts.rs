@@ -29,19 +29,21 @@ pub fn barrier() -> Result<()> {
 /// # use gradlo::prelude::*;
 /// let mesh = Mesh::all(&gradlo::init(Options::default().host_device_count(2))?);
 /// let doubled = replicate(&mesh, |x: Tensor| x * 2).call(Tensor::arange(4))?;
-/// assert_eq!(gradlo::gather(&doubled)?.to_vec::<i32>()?, [0, 2, 4, 6]);
+/// assert_eq!(gradlo::process_allgather(&doubled)?.to_vec::<i32>()?, [0, 2, 4, 6]);
 /// # Ok::<(), gradlo::Error>(())
 /// ```
 #[track_caller]
-pub fn gather<T: Tree>(tree: &T) -> Result<T> {
-    spread(tree, "gather", None, Location::caller()).map(|tensors| tree::refilled(tree, tensors))
+pub fn process_allgather<T: Tree>(tree: &T) -> Result<T> {
+    spread(tree, "process_allgather", None, Location::caller())
+        .map(|tensors| tree::refilled(tree, tensors))
 }
 
 /// The tree with the values that it has on the process `from`. Every process must call it, with a
-/// tree of the same shapes, whose tensors elsewhere may be placeholders.
+/// tree of the same shapes, whose tensors elsewhere may be placeholders, unless they are split over
+/// the processes.
 #[track_caller]
-pub fn broadcast<T: Tree>(tree: &T, from: usize) -> Result<T> {
-    let tensors = spread(tree, "broadcast", Some(from), Location::caller());
+pub fn process_broadcast<T: Tree>(tree: &T, from: usize) -> Result<T> {
+    let tensors = spread(tree, "process_broadcast", Some(from), Location::caller());
     tensors.map(|tensors| tree::refilled(tree, tensors))
 }
 
@@ -116,6 +118,12 @@ fn spread(
             return Ok(leaf.tensor.clone());
         }
         let (source, x) = (from.map_or(0..count, |from| from..from + 1).find(has_it), leaf.tensor);
+        if let (None, Some(other)) = (source, (0..count).find(has_it)) {
+            return Err(Error::usage(format!(
+                "{name}: {} is split over the processes, so process {other} must pass it too",
+                all[other][at].0
+            )));
+        }
         let host = Host::written(x.ty(), |bytes| {
             match (source, x.data()) {
                 (Some(source), _) if source == job.index() => x.copy_to(bytes)?,

@@ -32,7 +32,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use gradlo_macros::Tree;
 pub use graph::find_nans;
 pub use half::{bf16, f16};
-pub use hosts::{barrier, broadcast, gather, without_deadline};
+pub use hosts::{barrier, process_allgather, process_broadcast, without_deadline};
 pub use jit::{Compiled, Cost, Jit, Spec, jit, layout, signature};
 pub use kernel::{Kernel, KernelCall};
 pub use mesh::Mesh;
@@ -40,7 +40,7 @@ pub use ops::{
     At, Collectives, ConvOptions, Ellipsis, Indices, Interpolation, NewAxis, Operand, PadMode,
     Padding, Side, Sizes, Step, Triangle, axis_index, einsum,
 };
-pub use profile::{Profile, profile};
+pub use profile::{Profile, ProfileRow, profile};
 pub use random::Rng;
 pub use runtime::{
     Device, Options, Platform, Runtime, device_count, devices, init, local_device_count,

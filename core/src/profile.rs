@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use crate::Result;
 use crate::cache::lock;
-use crate::{Error, ErrorKind, Result};
 
 /// Where several things happen at once, the time counts for the last of these kinds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,9 +112,21 @@ pub struct Profile {
     times: [Instant; 2],
 }
 
+/// A row of a [`Profile`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ProfileRow<'a> {
+    /// What took the time.
+    pub name: &'a str,
+    /// How often it was called.
+    pub calls: usize,
+    /// Its share of the time on the clock.
+    pub time: Duration,
+}
+
 impl Profile {
-    /// The name, the number of calls and the time of each row of the table.
-    pub fn rows(&self) -> Vec<(&str, usize, Duration)> {
+    /// The rows of the table.
+    pub fn rows(&self) -> Vec<ProfileRow<'_>> {
         let mut rows: HashMap<&str, (usize, Duration)> = HashMap::new();
         let mut moments = vec![(self.times[1], None)];
         for (index, event) in self.events.iter().enumerate() {
@@ -137,9 +149,11 @@ impl Profile {
                 active.insert(event);
             }
         }
-        let mut rows: Vec<_> =
-            rows.into_iter().map(|(name, (calls, time))| (name, calls, time)).collect();
-        rows.sort_by_key(|&(name, _, time)| (std::cmp::Reverse(time), name));
+        let mut rows: Vec<_> = rows
+            .into_iter()
+            .map(|(name, (calls, time))| ProfileRow { name, calls, time })
+            .collect();
+        rows.sort_by_key(|row| (std::cmp::Reverse(row.time), row.name));
         rows
     }
 
@@ -158,9 +172,7 @@ impl Profile {
         });
         let (path, text) =
             (path.as_ref(), json!({"traceEvents": Vec::from_iter(events)}).to_string());
-        std::fs::write(path, text).map_err(|error| {
-            Error::new(ErrorKind::Io, format_args!("cannot write {}: {error}", path.display()))
-        })
+        std::fs::write(path, text).map_err(|error| crate::bytes::unwritable(path, error))
     }
 }
 
@@ -168,7 +180,7 @@ impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let total = (self.times[1] - self.times[0]).as_secs_f64();
         writeln!(f, " share         ms    calls")?;
-        for (name, calls, time) in self.rows() {
+        for ProfileRow { name, calls, time } in self.rows() {
             let (seconds, calls) =
                 (time.as_secs_f64(), if calls > 0 { calls.to_string() } else { String::new() });
             writeln!(

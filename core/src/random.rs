@@ -75,6 +75,7 @@ impl Rng {
     /// As in JAX, `split` gives the generator for 1 and goes on with that for 0, so do not both
     /// fold into a generator and draw from it.
     #[track_caller]
+    #[must_use]
     pub fn fold_in(&self, data: impl Operand) -> Self {
         transform("fold_in", || {
             let data = data.to_tensor(DType::I64)?;

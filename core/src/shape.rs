@@ -103,7 +103,10 @@ impl Type {
     }
 
     pub fn check_same_dtype(&self, other: &Self) -> Result<(), String> {
-        let hint = match self.dtype.is_float() && other.dtype.is_float() {
+        let hint = match self.dtype.is_float()
+            && other.dtype.is_float()
+            && [self.dtype, other.dtype].contains(&DType::F64)
+        {
             true => " (a Rust literal such as 0.5 is f64; write 0.5f32)",
             false => "",
         };
@@ -173,7 +176,11 @@ pub(crate) fn broadcast_all(types: &[&Type]) -> Result<Dims, String> {
 
 /// The axes to reduce: one, such as `-1`, or several, such as `[0, 2]`. Negative ones count from
 /// the end. Wrap them in [`KeepDims`] to leave them in the result with size 1.
-pub trait Axes {
+pub trait Axes: ToAxes {}
+
+impl<T: ToAxes> Axes for T {}
+
+pub trait ToAxes {
     /// The axes.
     fn axes(&self) -> &[isize];
 
@@ -192,25 +199,31 @@ pub trait Axes {
 #[derive(Clone, Copy, Debug)]
 pub struct KeepDims<A>(pub A);
 
-impl Axes for isize {
+impl ToAxes for isize {
     fn axes(&self) -> &[isize] {
         std::slice::from_ref(self)
     }
 }
 
-impl<const N: usize> Axes for [isize; N] {
+impl<const N: usize> ToAxes for [isize; N] {
     fn axes(&self) -> &[isize] {
         self
     }
 }
 
-impl Axes for &[isize] {
+impl ToAxes for &[isize] {
     fn axes(&self) -> &[isize] {
         self
     }
 }
 
-impl<A: Axes> Axes for KeepDims<A> {
+impl ToAxes for Vec<isize> {
+    fn axes(&self) -> &[isize] {
+        self
+    }
+}
+
+impl<A: Axes> ToAxes for KeepDims<A> {
     fn axes(&self) -> &[isize] {
         self.0.axes()
     }

@@ -20,7 +20,7 @@ use crate::{Draws, usage};
 #[must_use]
 pub struct Augment {
     flips: bool,
-    shift: u16,
+    shift: usize,
 }
 
 impl Augment {
@@ -31,8 +31,8 @@ impl Augment {
 
     /// Moves each image by up to so many pixels along both axes, and fills the gap with zeros. That
     /// is a random crop after padding.
-    pub fn shift(self, pixels: u16) -> Self {
-        Self { shift: pixels, ..self }
+    pub fn shift(self, pixels: usize) -> Self {
+        Self { shift: pixels.min(usize::MAX / 4), ..self }
     }
 
     /// Changes `[examples, height, width, channels]` of any dtype, with draws for each example.
@@ -51,7 +51,7 @@ impl Augment {
             ));
         }
         let (source, pixel) = (Bytes::of(images)?, channels * images.dtype().size());
-        let (row, reach) = (width * pixel, usize::from(self.shift));
+        let (row, reach) = (width * pixel, self.shift);
         let change = |((target, source), draws): ((&mut [u8], &[u8]), &mut Draws)| {
             let is_flipped = draws.below(2) == 1 && self.flips;
             let [down, right] = [(); 2].map(|()| draws.below(2 * reach + 1));

@@ -31,8 +31,6 @@ impl Cifar10 {
     /// The names of the classes.
     pub const CLASSES: [&str; 10] =
         ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"];
-    /// Where the archive is published.
-    pub const ADDRESS: &str = "https://www.cs.toronto.edu/~kriz";
 
     /// The training set, of 50,000 images.
     pub fn train(folder: impl AsRef<Path>) -> Result<Images> {
@@ -44,10 +42,16 @@ impl Cifar10 {
         read(folder.as_ref(), &FILES[5..])
     }
 
-    /// Unless the folder has the files, gets the archive from [`ADDRESS`](Self::ADDRESS) or a
-    /// mirror of it, checks its SHA-256 and unpacks it. It needs the feature `download`.
+    /// Unless the folder has the files, gets the archive from where it is published, checks its
+    /// SHA-256 and unpacks it. It needs the feature `download`.
     #[cfg(feature = "download")]
-    pub fn download(address: &str, folder: impl AsRef<Path>) -> Result<()> {
+    pub fn download(folder: impl AsRef<Path>) -> Result<()> {
+        Self::download_from("https://www.cs.toronto.edu/~kriz", folder)
+    }
+
+    /// As [`download`](Self::download), from a mirror.
+    #[cfg(feature = "download")]
+    pub fn download_from(address: &str, folder: impl AsRef<Path>) -> Result<()> {
         const CHECKSUM: &str = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd";
         let folder = folder.as_ref();
         if FILES.iter().all(|name| find(folder, name).is_ok()) {

@@ -2,6 +2,8 @@
 
 use gradlo_core::{Result, Tree};
 
+use crate::Subset;
+
 /// Numbered examples that are read a batch at a time. For ones that are read singly, there is
 /// [`Examples`](crate::Examples).
 ///
@@ -37,6 +39,23 @@ pub trait Dataset: Send + Sync + 'static {
     fn share(&self, own: &[usize], all: &[usize]) -> Result<Self::Batch> {
         let _ = all;
         self.batch(own)
+    }
+
+    /// The examples to train on, and `held_out` others to validate with, chosen by the seed.
+    ///
+    /// ```
+    /// # use gradlo::{datasets::Rows, prelude::*};
+    /// let (train, validation) = Rows::new(Tensor::arange(5))?.random_split(2, 0)?;
+    /// let both = Tensor::concat([train.batch(&[0, 1, 2])?, validation.batch(&[0, 1])?], 0);
+    /// assert_eq!(both.sort(0).to_vec::<i32>()?, [0, 1, 2, 3, 4]);
+    /// assert!(validation.batch(&[2]).is_err() && train.random_split(4, 0).is_err());
+    /// # Ok::<(), gradlo::Error>(())
+    /// ```
+    fn random_split(self, held_out: usize, seed: u64) -> Result<(Subset<Self>, Subset<Self>)>
+    where
+        Self: Sized,
+    {
+        Subset::pair(self, held_out, seed)
     }
 }
 

@@ -34,6 +34,7 @@ pub struct Examples<T> {
 /// axis of examples in front, and the length of a bucket.
 #[derive(Clone, Debug, Tree)]
 #[tree(crate = gradlo_core)]
+#[non_exhaustive]
 pub struct Sequence {
     /// `[length, …]`. The padding is zeros.
     pub values: Tensor,
@@ -164,5 +165,11 @@ impl<T: Tree> Dataset for Examples<T> {
             first,
             first.named_tensors().into_iter().enumerate().map(stack).collect::<Result<_>>()?,
         ))
+    }
+}
+
+impl<T> std::fmt::Debug for Examples<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Examples({})", self.len)
     }
 }

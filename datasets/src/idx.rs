@@ -8,26 +8,27 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
-use gradlo_core::Result;
-use gradlo_core::bytes::unreadable;
+use gradlo_core::bytes::{Bytes, unreadable};
+use gradlo_core::{DType, Result, Tensor};
 
 const GZIP: [u8; 2] = [0x1f, 0x8b];
 const UNSIGNED_BYTES: u8 = 0x08;
 /// A header that claims more is refused, so that a small archive cannot fill the memory.
 const MAX_BYTES: u64 = 1 << 33;
 
-/// The array of unsigned bytes in an IDX file.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Idx {
-    /// The size of each axis.
+pub(crate) struct Idx {
     pub shape: Vec<usize>,
-    /// The elements, in row-major order.
     pub values: Vec<u8>,
 }
 
+/// Reads an IDX file of up to 8 GiB of unsigned bytes, which may be compressed by gzip whatever its
+/// name.
+pub fn read_idx(path: impl AsRef<Path>) -> Result<Tensor> {
+    let Idx { shape, values } = Idx::read(&path)?;
+    Bytes::from(values).into_tensor(DType::U8, &shape).map_err(|why| unreadable(path.as_ref(), why))
+}
+
 impl Idx {
-    /// Reads a file of up to 8 GiB of elements, which may be compressed by gzip whatever its name.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let read = open(path).and_then(|mut file| parse(&mut file));

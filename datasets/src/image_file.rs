@@ -1,13 +1,16 @@
-//! One image file as RGB values of a given size.
+//! Reads one image file as RGB values of a given size, or writes one.
 
 use std::path::Path;
 
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::U8x4;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
-use gradlo_core::bytes::unreadable;
-use gradlo_core::{Result, Tensor};
-use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult, RgbaImage};
+use gradlo_core::bytes::{replace_file, unreadable, unwritable};
+use gradlo_core::functional::type_of;
+use gradlo_core::{DType, Result, Tensor};
+use image::{
+    ColorType, DynamicImage, ImageDecoder, ImageFormat, ImageReader, ImageResult, RgbaImage,
+};
 
 /// How images are brought to one size: scaled until they cover it, by a bicubic filter, and cropped
 /// around their centre. It needs the feature `images`.
@@ -79,6 +82,41 @@ impl ImageSize {
             (start, (wanted[at] * own[at] / scaled).min(own[at] - start * (1.0 + 1e-12)))
         })
     }
+}
+
+/// Writes floats from 0 to 1, of `[height, width]` or with 1 or 3 channels, in the format that the
+/// path's extension names. Values beyond that range are clipped. It needs the feature `images`.
+pub fn write_image(path: impl AsRef<Path>, image: &Tensor) -> Result<()> {
+    let (path, sides) = (path.as_ref(), 1..=u32::MAX as usize);
+    let (height, width, colour) = match *image.shape() {
+        [height, width] | [height, width, 1] => (height, width, ColorType::L8),
+        [height, width, 3] => (height, width, ColorType::Rgb8),
+        _ => (0, 0, ColorType::L8),
+    };
+    if !(image.dtype().is_float() && sides.contains(&height) && sides.contains(&width)) {
+        let found = type_of(image);
+        return crate::usage(format!(
+            "write_image: {found} is not floats of [height, width], with 1 or 3 channels or none"
+        ));
+    }
+    let values = image.cast(DType::F32).to_vec::<f32>()?;
+    if values.iter().any(|value| value.is_nan()) {
+        return crate::usage("write_image: the image holds NaN");
+    }
+    let bytes = Vec::from_iter(values.iter().map(|value| (value * 255.0).round() as u8));
+    let mut encoded = std::io::Cursor::new(Vec::new());
+    let encode = |format| {
+        image::write_buffer_with_format(
+            &mut encoded,
+            &bytes,
+            width as u32,
+            height as u32,
+            colour,
+            format,
+        )
+    };
+    ImageFormat::from_path(path).and_then(encode).map_err(|error| unwritable(path, error))?;
+    replace_file(path, |file| file.write_all(encoded.get_ref()))
 }
 
 /// The image on white. Its fourth channel is left over, since the filter is fastest with four.

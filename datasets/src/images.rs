@@ -67,3 +67,9 @@ impl Dataset for Images {
         Ok(Batch { images, labels: Tensor::from_vec(labels, [indices.len()]) })
     }
 }
+
+impl std::fmt::Debug for Images {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Images({} of {:?})", self.len(), self.shape)
+    }
+}

@@ -1,10 +1,13 @@
 //! Datasets, and the loader that turns them into batches on the devices.
 
+#![warn(missing_debug_implementations, clippy::return_self_not_must_use)]
+
 mod augment;
 mod cifar;
 mod dataset;
 #[cfg(feature = "download")]
 #[doc(hidden)]
+#[allow(missing_debug_implementations, reason = "it holds a token")]
 pub mod download;
 mod examples;
 mod idx;
@@ -19,6 +22,7 @@ mod npy;
 mod order;
 mod prefetch;
 mod rows;
+mod subset;
 mod table;
 mod tokens;
 
@@ -26,9 +30,9 @@ pub use augment::Augment;
 pub use cifar::Cifar10;
 pub use dataset::Dataset;
 pub use examples::{Examples, Sequence};
-pub use idx::Idx;
+pub use idx::read_idx;
 #[cfg(feature = "images")]
-pub use image_file::ImageSize;
+pub use image_file::{ImageSize, write_image};
 #[cfg(feature = "images")]
 pub use image_folder::ImageFolder;
 pub use images::{Batch, Images};
@@ -38,6 +42,7 @@ pub use npy::{map_npy, read_npy};
 pub use order::Draws;
 pub use prefetch::Batches;
 pub use rows::Rows;
+pub use subset::Subset;
 pub use table::Table;
 pub use tokens::{TokenBatch, Tokens};
 

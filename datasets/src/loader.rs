@@ -54,6 +54,18 @@ pub struct Place {
     order: Order,
 }
 
+impl<B> Clone for Loader<B> {
+    fn clone(&self) -> Self {
+        Self { read: self.read.clone(), mesh: self.mesh.clone(), ..*self }
+    }
+}
+
+impl<B> std::fmt::Debug for Loader<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Loader({})", self.order)
+    }
+}
+
 impl<B: Tree> Loader<B> {
     /// Batches of `batch_size` examples, counted over all devices.
     pub fn new(dataset: impl Dataset<Batch = B>, batch_size: usize) -> Self {
@@ -78,6 +90,7 @@ impl<B: Tree> Loader<B> {
 
     /// Sends each batch through `function`, on the loader's thread, with [`Draws`] for each
     /// example. In a job it gets only this process's rows, so mix examples inside the step instead.
+    #[must_use]
     pub fn map<C: Tree>(
         self,
         function: impl Fn(B, &mut [Draws]) -> Result<C> + Send + Sync + 'static,
@@ -91,6 +104,7 @@ impl<B: Tree> Loader<B> {
     }
 
     /// Yields every example exactly once, in batches of one shape, each with a mask.
+    #[must_use]
     pub fn padded(self) -> Padded<B> {
         Padded(self)
     }
@@ -232,6 +246,7 @@ fn checked<B: Tree>(batch: B, rows: usize) -> Result<B> {
 }
 
 /// A loader for evaluation. Made by [`Loader::padded`].
+#[derive(Clone, Debug)]
 pub struct Padded<B>(Loader<B>);
 
 impl<B: Tree> Padded<B> {

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use gradlo_core::Result;
 use gradlo_core::bytes::unreadable;
 
+use crate::Images;
+use crate::idx::Idx;
 use crate::images::check_labels;
-use crate::{Idx, Images};
 
 const FILES: [&str; 4] = [
     "train-images-idx3-ubyte",
@@ -27,8 +28,6 @@ macro_rules! dataset {
         impl $name {
             /// The names of the classes.
             pub const CLASSES: [&str; 10] = $classes;
-            /// Where the files are published.
-            pub const ADDRESS: &str = $address;
 
             /// The training set, of 60,000 images.
             pub fn train(folder: impl AsRef<Path>) -> Result<Images> {
@@ -40,10 +39,16 @@ macro_rules! dataset {
                 read(folder.as_ref(), FILES[2], FILES[3])
             }
 
-            /// Gets the files that the folder lacks from [`ADDRESS`](Self::ADDRESS) or a mirror of
-            /// it, and checks the SHA-256 of all four. It needs the feature `download`.
+            /// Gets the files that the folder lacks from where they are published, and checks the
+            /// SHA-256 of all four. It needs the feature `download`.
             #[cfg(feature = "download")]
-            pub fn download(address: &str, folder: impl AsRef<Path>) -> Result<()> {
+            pub fn download(folder: impl AsRef<Path>) -> Result<()> {
+                Self::download_from($address, folder)
+            }
+
+            /// As [`download`](Self::download), from a mirror.
+            #[cfg(feature = "download")]
+            pub fn download_from(address: &str, folder: impl AsRef<Path>) -> Result<()> {
                 download(address, folder.as_ref(), $checksums)
             }
         }

@@ -6,6 +6,8 @@ use std::thread::JoinHandle;
 use gradlo_core::Result;
 
 /// What a [`Loader`](crate::Loader) yields.
+#[derive(Debug)]
+#[must_use]
 pub struct Batches<B> {
     batches: Receiver<Result<B>>,
     worker: Option<JoinHandle<()>>,

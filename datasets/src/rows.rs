@@ -82,3 +82,9 @@ pub(crate) fn stacked(
         pairs.for_each(|(target, row)| target.copy_from_slice(row.as_ref()));
     })
 }
+
+impl<T> std::fmt::Debug for Rows<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Rows({})", self.len)
+    }
+}

@@ -44,7 +44,7 @@ impl Tokens {
             return usage(format!("the tokens {} are not a vector", type_of(tokens)));
         }
         Self::of(Bytes::of(tokens)?, tokens.dtype(), length)
-            .or_else(|cause| usage(format!("the tokens do not serve: {cause}")))
+            .or_else(|cause| usage(format!("cannot use the tensor as tokens: {cause}")))
     }
 
     /// A text, each of whose bytes is a token. A byte order mark of UTF-8 is left out.
@@ -86,7 +86,7 @@ impl Tokens {
 
     /// Makes a token that is not below `size` an error of the batch that has it.
     #[must_use]
-    pub fn vocabulary(self, size: usize) -> Self {
+    pub fn vocab_size(self, size: usize) -> Self {
         Self { vocabulary: size.min(1 << 31), ..self }
     }
 
@@ -132,5 +132,11 @@ impl Dataset for Tokens {
             Tensor::from_vec(tokens.copied().collect(), [indices.len(), self.length])
         });
         Ok(TokenBatch { inputs, targets })
+    }
+}
+
+impl std::fmt::Debug for Tokens {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Tokens({} of length {})", self.len(), self.length)
     }
 }

@@ -25,7 +25,7 @@ impl Dataset for Indices {
 }
 
 fn mesh(devices: usize) -> Mesh {
-    Mesh::new(&gradlo::devices().unwrap(), &[("data", devices)]).unwrap()
+    Mesh::new(&gradlo::devices().unwrap()[..devices], &[("data", devices)]).unwrap()
 }
 
 fn batches(loader: &Loader<Tensor>, epoch: usize) -> Vec<Vec<i32>> {
@@ -189,7 +189,7 @@ fn augmenting_gives_each_flip_and_shift_of_an_image() {
         |x: &Tensor| x.to_vec::<f32>().unwrap().into_iter().map(f32::to_bits).collect::<Vec<_>>();
     let padded = image.pad([(1, 1), (1, 1), (0, 0)], 0);
     let crops = (0..9).map(|at| {
-        padded.dynamic_slice(0, &(at / 3).into(), 2).dynamic_slice(1, &(at % 3).into(), 3)
+        padded.dynamic_slice(&(at / 3).into(), 2, 0).dynamic_slice(&(at % 3).into(), 3, 1)
     });
     let expected: std::collections::BTreeSet<_> =
         crops.flat_map(|crop| [bits(&crop), bits(&crop.flip(1))]).collect();

@@ -49,7 +49,8 @@ impl Layout for Pmap {
         }
         let (each, all) = (first.shape[0], gradlo_core::devices()?);
         // This says whether this process has enough.
-        Mesh::new(&gradlo_core::local_devices()?, &[(Mesh::DATA, each)])?;
+        let own = gradlo_core::local_devices()?;
+        Mesh::new(&own[..each.min(own.len())], &[(Mesh::DATA, each)])?;
         let of_processes = all.chunk_by(|a, b| a.process_index() == b.process_index());
         let devices: Vec<_> = of_processes.flat_map(|own| &own[..each]).copied().collect();
         Mesh::new(&devices, &[(Mesh::DATA, devices.len())])

@@ -1,5 +1,6 @@
 //! What the configs of all architectures share.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use gradlo_nn::Activation;
@@ -9,17 +10,20 @@ use serde_json::{Map, Value};
 pub(crate) type Others = Map<String, Value>;
 
 /// A config inside a model. Each call of a compiled function compares it, so that must be quick.
-pub(crate) struct Shared<C>(pub Arc<C>);
+/// It prints as its hash, which keeps the traces for two configs apart.
+pub(crate) struct Shared<C>(pub Arc<C>, u64);
 
-impl<C: Clone> Shared<C> {
+impl<C: Clone + serde::Serialize> Shared<C> {
     pub fn new(config: &C) -> Self {
-        Self(Arc::new(config.clone()))
+        let mut hasher = DefaultHasher::new();
+        hasher.write(&serde_json::to_vec(config).expect("a config is plain data"));
+        Self(Arc::new(config.clone()), hasher.finish())
     }
 }
 
 impl<C> Clone for Shared<C> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self(self.0.clone(), self.1)
     }
 }
 
@@ -31,7 +35,7 @@ impl<C: PartialEq> PartialEq for Shared<C> {
 
 impl<C> std::fmt::Debug for Shared<C> {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        f.write_str("..")
+        write!(f, "{:x}", self.1)
     }
 }
 

@@ -39,7 +39,7 @@ fn step<M: LanguageModel>(model: &M, state: &mut State, tokens: Tensor, count: T
     let hidden = model.hidden(&tokens, Some(&mut state.cache), &mut Mode::eval());
     let padding = tokens.shape()[1] as i32 - &count;
     state.cache.iter_mut().for_each(|cache| cache.len -= &padding);
-    let logits = model.logits(&hidden.dynamic_slice(1, &(count - 1), 1));
+    let logits = model.logits(&hidden.dynamic_slice(&(count - 1), 1, 1));
     logits.is_nan().any().select(-1, state.sampling.choose(&logits)).cast(DType::I32)
 }
 
@@ -47,7 +47,7 @@ impl<M: LanguageModel> Generator<M> {
     /// Compiles nothing yet.
     #[track_caller]
     pub fn new(model: M) -> Self {
-        Self { model, step: jit(step::<M>) }
+        Self { model, step: jit(step::<M>).without_warning() }
     }
 
     /// The model.
@@ -68,7 +68,7 @@ impl<M: LanguageModel> Generator<M> {
         count: usize,
         sampling: Sampling,
     ) -> Result<Generation<'_, M>> {
-        let (context, vocabulary) = (self.model.context(), self.model.vocabulary());
+        let (context, vocabulary) = (self.model.context_length(), self.model.vocab_size());
         let refuse = |mistake: String| Err(Error::new(ErrorKind::Usage, mistake));
         // The last token is never read.
         let len = prompt.len().saturating_add(count.saturating_sub(1));
@@ -107,6 +107,7 @@ impl<M: LanguageModel> Generator<M> {
 }
 
 /// The tokens of one continuation. Made by [`Generator::generate`].
+#[must_use]
 pub struct Generation<'a, M: LanguageModel> {
     generator: &'a Generator<M>,
     state: State,
@@ -133,5 +134,17 @@ impl<M: LanguageModel> Iterator for Generation<'_, M> {
 
     fn next(&mut self) -> Option<Result<u32>> {
         self.next.take().map(|token| self.advance(&token))
+    }
+}
+
+impl<M: LanguageModel> std::fmt::Debug for Generator<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Generator({:?})", self.step)
+    }
+}
+
+impl<M: LanguageModel> std::fmt::Debug for Generation<'_, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Generation({} left)", self.left)
     }
 }

@@ -80,7 +80,7 @@ pretrained!(Gpt2, Gpt2Config);
 
 impl LanguageModel for Gpt2 {
     fn hidden(&self, tokens: &Tensor, cache: Option<&mut [KvCache]>, mode: &mut Mode) -> Tensor {
-        let len = length("Gpt2", tokens, self.context());
+        let len = length("Gpt2", tokens, self.context_length());
         let first = cache.as_ref().and_then(|cache| cache.first());
         let positions =
             first.map_or_else(|| Tensor::arange(len), |cache| cache.next_positions(len));
@@ -94,11 +94,11 @@ impl LanguageModel for Gpt2 {
         logits(self.head.as_ref(), &self.tokens, hidden)
     }
 
-    fn vocabulary(&self) -> usize {
+    fn vocab_size(&self) -> usize {
         self.tokens.weight.shape()[0]
     }
 
-    fn context(&self) -> usize {
+    fn context_length(&self) -> usize {
         self.positions.weight.shape()[0]
     }
 }

@@ -27,9 +27,7 @@ fn home() -> PathBuf {
 
 /// Whether a text can stand in an address and in a path as it is.
 fn is_plain(text: &str) -> bool {
-    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    text.split('/')
-        .all(|part| !part.is_empty() && !part.starts_with('.') && part.chars().all(is_allowed))
+    text.split('/').all(|part| !part.starts_with('.') && gradlo_core::bytes::is_plain(part, "-_."))
 }
 
 fn is_hash(text: &str, len: usize) -> bool {

@@ -23,10 +23,10 @@ pub trait LanguageModel: Tree + Sized {
     fn logits(&self, hidden: &Tensor) -> Tensor;
 
     /// The number of different tokens.
-    fn vocabulary(&self) -> usize;
+    fn vocab_size(&self) -> usize;
 
     /// The most tokens that a sequence may have.
-    fn context(&self) -> usize;
+    fn context_length(&self) -> usize;
 
     /// The logits `[batch, length, vocabulary]` of the token after each.
     #[track_caller]
@@ -111,12 +111,12 @@ impl LanguageModel for CausalLm {
         either!(self.logits(hidden))
     }
 
-    fn vocabulary(&self) -> usize {
-        either!(self.vocabulary())
+    fn vocab_size(&self) -> usize {
+        either!(self.vocab_size())
     }
 
-    fn context(&self) -> usize {
-        either!(self.context())
+    fn context_length(&self) -> usize {
+        either!(self.context_length())
     }
 }
 
@@ -133,7 +133,7 @@ impl Pretrained for CausalLm {
                      of {:?}",
                     llama::FAMILY
                 );
-                Err(Error::new(ErrorKind::Io, message))
+                Err(Error::new(ErrorKind::Mismatch, message))
             }
         }
     }

@@ -3,6 +3,8 @@
 //! Each is a plain tree of [`gradlo_nn`] layers with public fields, so it can be trained, frozen,
 //! given adapters or built into a model of your own.
 
+#![warn(missing_debug_implementations, clippy::return_self_not_must_use)]
+
 mod bert;
 mod config;
 mod generate;

@@ -140,16 +140,16 @@ pretrained!(Llama, LlamaConfig);
 
 impl LanguageModel for Llama {
     fn hidden(&self, tokens: &Tensor, cache: Option<&mut [KvCache]>, mode: &mut Mode) -> Tensor {
-        length("Llama", tokens, self.context());
+        length("Llama", tokens, self.context_length());
         let capacity = cache
             .iter()
             .flat_map(|cache| cache.first())
             .map(|cache| cache.keys.shape()[2])
             .sum::<usize>();
         assert!(
-            capacity <= self.context(),
+            capacity <= self.context_length(),
             "Llama: a cache of {capacity} is longer than the context of {}",
-            self.context()
+            self.context_length()
         );
         self.norm.forward(&decode(&self.blocks, self.tokens.forward(tokens), cache, mode))
     }
@@ -158,12 +158,12 @@ impl LanguageModel for Llama {
         logits(self.head.as_ref(), &self.tokens, hidden)
     }
 
-    fn vocabulary(&self) -> usize {
+    fn vocab_size(&self) -> usize {
         self.tokens.weight.shape()[0]
     }
 
     /// Mistral's attention sees only a window, and gradlo goes as far as that makes no difference.
-    fn context(&self) -> usize {
+    fn context_length(&self) -> usize {
         let LlamaConfig { model_type, max_position_embeddings, others, .. } = self.config();
         let window = others
             .get("sliding_window")

@@ -103,7 +103,7 @@ fn expected<A: Architecture>(model: &A) -> Weights {
 
 pub(crate) fn load<A: Architecture>(repo: &Repo) -> Result<A> {
     let failed = |cause: &dyn std::fmt::Display| {
-        Error::new(ErrorKind::Io, format!("cannot load {repo}: {cause}"))
+        Error::new(ErrorKind::Mismatch, format!("cannot load {repo}: {cause}"))
     };
     let config = A::accept(repo.json("config.json")?)
         .and_then(|config| serde_json::from_value(config).map_err(|error| error.to_string()))

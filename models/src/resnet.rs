@@ -69,6 +69,7 @@ impl ResNetConfig {
 #[derive(Clone, Debug, Tree)]
 #[tree(crate = gradlo_core)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub struct ConvNorm {
     pub conv: Conv,
     pub norm: BatchNorm,
@@ -95,6 +96,7 @@ impl ConvNorm {
 /// `relu(layers(x) + shortcut(x))`, with a ReLU between the layers.
 #[derive(Clone, Debug, Tree)]
 #[tree(crate = gradlo_core)]
+#[non_exhaustive]
 pub struct Residual {
     /// Two, or three in a bottleneck.
     pub layers: Vec<ConvNorm>,

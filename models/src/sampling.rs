@@ -21,11 +21,12 @@ impl Sampling {
 
     /// Draws from `softmax(logits / temperature)`. A temperature of 0 is greedy.
     #[track_caller]
-    pub fn random(temperature: f32, seed: u64) -> Self {
+    pub fn random(temperature: f64, seed: u64) -> Self {
         assert!(
-            (0.0..f32::INFINITY).contains(&temperature),
+            (0.0..f64::INFINITY).contains(&temperature),
             "Sampling: {temperature} is no temperature"
         );
+        let temperature = temperature as f32;
         Self {
             random: (temperature > 0.0).then(|| (Rng::new(seed), temperature.into())),
             ..Self::default()
@@ -39,9 +40,9 @@ impl Sampling {
 
     /// Of those, draws only from the fewest whose probabilities add up to `share`.
     #[track_caller]
-    pub fn top_p(self, share: f32) -> Self {
+    pub fn top_p(self, share: f64) -> Self {
         assert!((0.0..=1.0).contains(&share), "Sampling: the share {share} is not in 0 to 1");
-        Self { top_p: Some(share.into()), ..self }
+        Self { top_p: Some((share as f32).into()), ..self }
     }
 
     /// An i32 token for each vector of logits along the last axis.

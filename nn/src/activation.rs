@@ -5,6 +5,10 @@ use std::f64::consts::FRAC_1_SQRT_2;
 use gradlo_core::functional::{self, type_of, widened};
 use gradlo_core::{Tensor, Tree, one_program};
 
+pub trait Sealed {}
+
+impl Sealed for Tensor {}
+
 macro_rules! activations {
     ($($(#[$doc:meta])* $name:ident($($setting:ident),*): |$x:ident| $body:expr;)*) => {
         /// More activations of float tensors. Half-precision floats are computed in f32.
@@ -14,8 +18,8 @@ macro_rules! activations {
         /// assert_eq!(Tensor::new([-2.0f32, 3.0]).leaky_relu(0.25).to_vec::<f32>()?, [-0.5, 3.0]);
         /// # Ok::<(), gradlo::Error>(())
         /// ```
-        pub trait Activations {
-            $($(#[$doc])* #[track_caller] fn $name(&self $(, $setting: f64)*) -> Tensor;)*
+        pub trait Activations: Sealed {
+            $($(#[$doc])* #[must_use] #[track_caller] fn $name(&self $(, $setting: f64)*) -> Tensor;)*
         }
 
         impl Activations for Tensor {
@@ -74,6 +78,8 @@ pub enum Activation {
     GeluTanh,
     /// [`Activations::silu`]
     Silu,
+    /// [`Tensor::tanh`]
+    Tanh,
 }
 
 impl Activation {
@@ -85,6 +91,7 @@ impl Activation {
             Self::Gelu => x.gelu(),
             Self::GeluTanh => x.gelu_tanh(),
             Self::Silu => x.silu(),
+            Self::Tanh => x.tanh(),
         }
     }
 }

@@ -9,6 +9,7 @@ macro_rules! layer {
         $(#[$doc])*
         #[derive(Clone, Debug, Tree)]
         #[tree(crate = gradlo_core)]
+        #[non_exhaustive]
         pub struct $name {
             #[doc = $shape]
             pub weight: Param,

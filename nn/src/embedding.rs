@@ -17,6 +17,7 @@ use crate::Init;
 /// ```
 #[derive(Clone, Debug, Tree)]
 #[tree(crate = gradlo_core)]
+#[non_exhaustive]
 pub struct Embedding {
     /// `[ids, width]`.
     pub weight: Param,
@@ -27,7 +28,13 @@ impl Embedding {
     #[track_caller]
     pub fn new(rng: &mut Rng, ids: usize, width: usize) -> Self {
         let std = (width as f64).sqrt().recip();
-        Self { weight: Param::new(Init::Normal(std).draw(rng, [ids, width])) }
+        Self::from_weights(Init::Normal(std).draw(rng, [ids, width]))
+    }
+
+    /// A table that starts from these floats.
+    #[track_caller]
+    pub fn from_weights(weight: Tensor) -> Self {
+        Self { weight: Param::new(weight) }
     }
 
     /// Looks the ids up.

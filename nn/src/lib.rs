@@ -3,6 +3,8 @@
 //! Every `forward` takes `&self`. A layer that acts differently in training also takes a [`Mode`].
 //! Channels and features lie along the last axis.
 
+#![warn(missing_debug_implementations, clippy::return_self_not_must_use)]
+
 mod activation;
 mod attention;
 mod batch_norm;
@@ -14,6 +16,7 @@ mod init;
 mod linear;
 mod lora;
 mod loss;
+mod mlp;
 mod mode;
 mod norm;
 mod parallel;
@@ -31,11 +34,12 @@ pub use embedding::Embedding;
 pub use gradlo_core::functional::{cross_entropy, dense};
 pub use init::Init;
 pub use linear::Linear;
-pub use lora::{Lora, add_lora, merge_lora};
+pub use lora::{Lora, add_lora, load_lora, merge_lora};
 pub use loss::{
-    absolute_error, binary_cross_entropy, cosine_similarity, huber, kl_divergence,
+    absolute_error, binary_cross_entropy_with_logits, cosine_similarity, huber, kl_divergence,
     soft_cross_entropy, squared_error,
 };
+pub use mlp::Mlp;
 pub use mode::Mode;
 pub use norm::{GroupNorm, LayerNorm, Norm, RmsNorm};
 pub use parallel::tensor_parallel;

@@ -14,6 +14,7 @@ use crate::{Init, Lora, dense};
 /// ```
 #[derive(Clone, Debug, Tree)]
 #[tree(crate = gradlo_core)]
+#[non_exhaustive]
 pub struct Linear {
     /// `[inputs, outputs]`.
     pub weight: Param,
@@ -27,8 +28,14 @@ impl Linear {
     /// An f32 layer with LeCun-normal weights (mean 0, variance 1 / `inputs`) and a bias of zeros.
     #[track_caller]
     pub fn new(rng: &mut Rng, inputs: usize, outputs: usize) -> Self {
-        let weight = Param::new(Init::LecunNormal.draw(rng, [inputs, outputs]));
-        Self { weight, bias: Some(Param::new(Tensor::zeros([outputs]))), lora: None }
+        let weight = Init::LecunNormal.draw(rng, [inputs, outputs]);
+        Self::from_weights(weight, Some(Tensor::zeros([outputs])))
+    }
+
+    /// A layer that starts from these floats.
+    #[track_caller]
+    pub fn from_weights(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self { weight: Param::new(weight), bias: bias.map(Param::new), lora: None }
     }
 
     /// The same layer with no bias.

@@ -1,7 +1,10 @@
 //! Low-rank adapters, which fine-tune a model by few parameters.
 
 use gradlo_core::functional::widened;
-use gradlo_core::{DType, Param, Rng, Select, Tensor, Tree, one_program};
+use gradlo_core::{
+    DType, Error, ErrorKind, Param, Result, Rng, Select, Tensor, Tree, Weights, eval_shape,
+    one_program,
+};
 
 use crate::{Init, Linear, dense};
 
@@ -19,6 +22,16 @@ pub struct Lora {
 }
 
 impl Lora {
+    fn new(rng: &mut Rng, weight: &Tensor, rank: usize, alpha: f64) -> Self {
+        let dtype = if weight.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+        let [down, up] = [
+            Init::LecunNormal.draw(rng, [weight.dim(-2), rank]),
+            Tensor::zeros([rank, weight.dim(-1)]),
+        ]
+        .map(|values| Param::new(values.cast(dtype)));
+        Self { down, up, scale: ((alpha / rank as f64) as f32).into() }
+    }
+
     #[track_caller]
     pub(crate) fn forward(&self, x: &Tensor) -> Tensor {
         let low = dense(x, &self.down.cast(x.dtype()), None) * self.scale.cast(x.dtype());
@@ -64,14 +77,47 @@ pub fn add_lora(
     let mut chosen = chosen.into_iter();
     model.update_parts(|_, layer: &mut Linear| {
         if chosen.next() == Some(true) {
-            let (inputs, outputs) = (layer.weight.shape()[0], layer.weight.shape()[1]);
-            let dtype = if layer.weight.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-            let [down, up] =
-                [Init::LecunNormal.draw(rng, [inputs, rank]), Tensor::zeros([rank, outputs])]
-                    .map(|values| Param::new(values.cast(dtype)));
-            layer.lora = Some(Lora { down, up, scale: ((alpha / rank as f64) as f32).into() });
+            layer.lora = Some(Lora::new(rng, &layer.weight, rank, alpha));
         }
     });
+}
+
+/// Gives a model the adapters that [`Weights::trained`] has taken from its like, with their ranks
+/// and scales, and loads the other tensors too. All else is frozen. After an error the model is as
+/// it was.
+///
+/// ```
+/// # use gradlo::{nn, prelude::*};
+/// let new = || nn::Attention::new(&mut Rng::new(0), 64, 4);
+/// let (mut tuned, mut fresh) = (new(), new());
+/// nn::add_lora(&mut tuned, &mut Rng::new(1), "query", 8, 16.0);
+/// nn::load_lora(&mut fresh, &Weights::trained(&tuned)?)?;
+/// assert_eq!(fresh.summary(), tuned.summary());
+/// # Ok::<(), gradlo::Error>(())
+/// ```
+pub fn load_lora(model: &mut impl Tree, weights: &Weights) -> Result<()> {
+    let adapters = |all: Weights| {
+        all.flat_map(|name, x| format!(".{name}").contains(".lora.").then_some((name, x)))
+    };
+    let (stored, mut adapted) = (adapters(weights.clone()), model.duplicate());
+    if stored.iter().next().is_none() {
+        return Err(Error::new(ErrorKind::Mismatch, "load_lora: the weights hold no adapters"));
+    }
+    adapted.update_parts(|path, layer: &mut Linear| {
+        let down = weights.get(format!("{path}.lora.down").trim_start_matches('.'));
+        if let Some(&[_, rank]) = down.map(Tensor::shape) {
+            layer.lora = Some(eval_shape(|| Lora::new(&mut Rng::new(0), &layer.weight, rank, 1.0)));
+        }
+    });
+    stored.check_fit(&adapters(Weights::of(&adapted)?))?;
+    weights.load_part_into(&mut adapted)?;
+    let names: std::collections::HashSet<_> =
+        weights.iter().map(|(name, _)| name.to_string()).collect();
+    let loaded = Select::new(move |path, _| names.contains(path));
+    adapted.freeze(!loaded.clone());
+    adapted.unfreeze(loaded);
+    *model = adapted;
+    Ok(())
 }
 
 /// Adds each adapter into its layer's weight, and removes it. What was frozen stays frozen.

@@ -49,7 +49,7 @@ losses! {
     }
 
     /// The cross-entropy of sigmoid(logit) for each element, with targets from 0 to 1.
-    binary_cross_entropy(logits, targets) {
+    binary_cross_entropy_with_logits(logits, targets) {
         weighted(targets, &(-logits).softplus()) + weighted(&(1 - targets), &logits.softplus())
     }
 

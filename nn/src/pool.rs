@@ -107,9 +107,9 @@ fn adaptive(name: &str, x: &Tensor, sizes: &[usize], pool: fn(Vec<usize>) -> Poo
             }
             let window = |index: usize| {
                 let range = index * len / size..((index + 1) * len).div_ceil(size);
-                along(range.len()).forward(&y.slice_along(axis, range))
+                along(range.len()).forward(&y.slice_along(range, axis))
             };
-            y = Tensor::concat(&(0..size).map(window).collect::<Vec<_>>(), axis);
+            y = Tensor::concat((0..size).map(window), axis);
         }
         y.cast(x.dtype())
     })

@@ -6,7 +6,7 @@ use gradlo_core::{DType, Rng, Tensor, Tree, one_program, scan, scan_reverse};
 use crate::Linear;
 
 /// What [`Lstm`] and [`Gru`] do with sequences. Stack them in a `Vec`, and run a second one
-/// [backwards](Self::backwards) for both directions.
+/// [in reverse](Self::forward_reverse) for both directions.
 ///
 /// ```
 /// # use gradlo::{nn::Lstm, prelude::*};
@@ -46,7 +46,12 @@ pub trait Recurrent: Sized {
     /// As [`forward`](Self::forward), from the last step to the first. Each output stands where its
     /// input does.
     #[track_caller]
-    fn backwards(&self, x: &Tensor, mask: Option<&Tensor>, state: &mut Self::State) -> Tensor {
+    fn forward_reverse(
+        &self,
+        x: &Tensor,
+        mask: Option<&Tensor>,
+        state: &mut Self::State,
+    ) -> Tensor {
         run(self, x, mask, state, true)
     }
 }
@@ -106,6 +111,7 @@ macro_rules! cell {
         $(#[$doc])*
         #[derive(Clone, Debug, Tree)]
         #[tree(crate = gradlo_core)]
+        #[non_exhaustive]
         pub struct $name {
             /// From the input to the gates.
             pub input: Linear,

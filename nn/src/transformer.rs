@@ -68,8 +68,10 @@ pub struct TransformerBlock<N = LayerNorm> {
     pub attention_norm: N,
     /// Among the positions of the input.
     pub attention: Attention,
-    /// The norm and the attention of a decoder, from the input to the encoder's output.
-    pub cross: Option<(N, Attention)>,
+    /// The norm of the next.
+    pub cross_norm: Option<N>,
+    /// In a decoder, from the input to the encoder's output.
+    pub cross_attention: Option<Attention>,
     /// The norm of the feed-forward layer.
     pub mlp_norm: N,
     /// The feed-forward layer.
@@ -82,7 +84,16 @@ impl<N: Norm> TransformerBlock<N> {
     /// A block of `x + layer(norm(x))`, as in GPT-2 and Llama.
     pub fn new(attention: Attention, mlp: FeedForward, norm: impl Fn() -> N) -> Self {
         let (attention_norm, mlp_norm, dropout) = (norm(), norm(), Dropout::default());
-        Self { attention_norm, attention, cross: None, mlp_norm, mlp, dropout, is_norm_first: true }
+        Self {
+            attention_norm,
+            attention,
+            cross_norm: None,
+            cross_attention: None,
+            mlp_norm,
+            mlp,
+            dropout,
+            is_norm_first: true,
+        }
     }
 
     /// Makes it `norm(x + layer(x))`, as in BERT and the first transformer.
@@ -98,10 +109,10 @@ impl<N: Norm> TransformerBlock<N> {
         Self { dropout: Dropout::new(rate), ..self }
     }
 
-    /// Makes it a decoder's block, for [`decode`](Self::decode).
+    /// Makes it a decoder's block, for [`forward_cross`](Self::forward_cross).
     #[must_use]
-    pub fn cross(self, attention: Attention, norm: N) -> Self {
-        Self { cross: Some((norm, attention)), ..self }
+    pub fn cross_attention(self, attention: Attention, norm: N) -> Self {
+        Self { cross_norm: Some(norm), cross_attention: Some(attention), ..self }
     }
 
     /// Applies the block to `[batch, length, width]`. See [`Attention::forward`] for the cache.
@@ -113,26 +124,32 @@ impl<N: Norm> TransformerBlock<N> {
         cache: Option<&mut KvCache>,
         mode: &mut Mode,
     ) -> Tensor {
-        assert!(self.cross.is_none(), "TransformerBlock: this block needs a memory: call decode");
+        assert!(
+            self.cross_attention.is_none(),
+            "TransformerBlock: this block needs a memory: call forward_cross"
+        );
         one_program!(self.feed(&self.attend(x, mask, cache, mode), mode))
     }
 
     /// As [`forward`](Self::forward), with attention to a memory under its own mask in between.
     #[track_caller]
-    pub fn decode(
+    pub fn forward_cross(
         &self,
         x: &Tensor,
         mask: &Mask,
-        (memory, memory_mask): (&Tensor, &Mask),
+        memory: &Tensor,
+        memory_mask: &Mask,
         cache: Option<&mut KvCache>,
         mode: &mut Mode,
     ) -> Tensor {
-        let Some((norm, cross)) = &self.cross else {
-            panic!("TransformerBlock: this block has no attention for a memory: add it with cross");
+        let (Some(norm), Some(cross)) = (&self.cross_norm, &self.cross_attention) else {
+            panic!(
+                "TransformerBlock: this block has no attention for a memory: add it with cross_attention"
+            );
         };
         one_program!({
             let x = self.attend(x, mask, cache, mode);
-            let y = cross.cross(&self.enter(norm, &x), memory, memory_mask, mode);
+            let y = cross.forward_cross(&self.enter(norm, &x), memory, memory_mask, mode);
             self.feed(&self.leave(norm, &x, &y, mode), mode)
         })
     }

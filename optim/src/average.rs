@@ -22,7 +22,7 @@ use crate::{PerParam, Update};
 /// assert_eq!(average.of(&x).item::<f32>()?, 1.5);
 /// # Ok::<(), gradlo::Error>(())
 /// ```
-#[derive(Debug, Tree)]
+#[derive(Tree)]
 #[tree(crate = gradlo_core)]
 pub struct Average<M> {
     decay: Option<f64>,
@@ -30,6 +30,21 @@ pub struct Average<M> {
     values: PerParam,
     params: Vec<String>,
     model: PhantomData<M>,
+}
+
+impl<M: Tree> Clone for Average<M> {
+    fn clone(&self) -> Self {
+        self.duplicate()
+    }
+}
+
+impl<M> std::fmt::Debug for Average<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Average")
+            .field("decay", &self.decay)
+            .field("params", &self.params)
+            .finish_non_exhaustive()
+    }
 }
 
 impl<M: Tree> Average<M> {

@@ -15,13 +15,13 @@ pub(crate) struct Gate {
 #[derive(Clone, Debug, Tree)]
 #[tree(crate = gradlo_core)]
 struct Accumulation {
-    every: u32,
+    every: usize,
     count: Tensor,
     sum: PerParam,
 }
 
 impl Gate {
-    pub fn new(skips: bool, every: u32, updates: &[Update]) -> Self {
+    pub fn new(skips: bool, every: usize, updates: &[Update]) -> Self {
         let accumulation =
             || Accumulation { every, count: 0.into(), sum: PerParam::zeros(updates) };
         Self { skipped: skips.then(|| 0.into()), accumulation: (every > 1).then(accumulation) }

@@ -1,6 +1,8 @@
 //! Optimizers. A [`Rule`] says how gradients become steps, as a chain of small [`transforms`], and
 //! an [`Optimizer`] applies it to a model.
 
+#![warn(missing_debug_implementations, clippy::return_self_not_must_use)]
+
 mod average;
 mod chain;
 mod gate;

@@ -23,7 +23,7 @@ pub struct LossScale {
     scale: Tensor,
     /// The finite gradients since the scale last changed.
     run: Tensor,
-    patience: u16,
+    patience: usize,
 }
 
 /// A scale of 65,536 that doubles after 2,000 finite gradients.
@@ -37,12 +37,16 @@ impl LossScale {
     /// Starts at `scale`, which doubles after `patience` finite gradients in a row. It never falls
     /// below 1.
     #[track_caller]
-    pub fn new(scale: f32, patience: u16) -> Self {
+    pub fn new(scale: f64, patience: usize) -> Self {
         assert!(
-            (1.0..f32::INFINITY).contains(&scale),
+            (1.0..f32::MAX.into()).contains(&scale),
             "LossScale: the scale {scale} must be at least 1"
         );
-        Self { scale: scale.into(), run: 0.into(), patience }
+        Self {
+            scale: (scale as f32).into(),
+            run: 0.into(),
+            patience: patience.min(i32::MAX as usize),
+        }
     }
 
     /// The present scale, as an f32 scalar.

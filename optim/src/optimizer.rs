@@ -8,7 +8,7 @@ use gradlo_core::{DType, Param, Tensor, Tree, one_program};
 
 use crate::chain::Chain;
 use crate::gate::Gate;
-use crate::transform::set_hyper;
+use crate::transform::{find_hyper, set_hyper};
 use crate::transforms::norm;
 use crate::{Hyper, Rule, Schedule, Update};
 
@@ -24,9 +24,10 @@ use crate::{Hyper, Rule, Schedule, Update};
 /// let gradient = grad(&x, |x| x * x);
 /// optimizer.update(&mut x, gradient);
 /// assert_eq!(x.item::<f32>()?, 0.5);
+/// assert_eq!(optimizer.get("momentum").item::<f32>()?, 0.9);
 /// # Ok::<(), gradlo::Error>(())
 /// ```
-#[derive(Debug, Tree)]
+#[derive(Tree)]
 #[tree(crate = gradlo_core)]
 pub struct Optimizer<M> {
     learning_rate: Hyper,
@@ -42,6 +43,15 @@ pub struct Optimizer<M> {
 impl<M: Tree> Clone for Optimizer<M> {
     fn clone(&self) -> Self {
         self.duplicate()
+    }
+}
+
+impl<M> std::fmt::Debug for Optimizer<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Optimizer")
+            .field("chain", &self.chain)
+            .field("params", &self.params)
+            .finish_non_exhaustive()
     }
 }
 
@@ -119,9 +129,15 @@ impl<M: Tree> Optimizer<M> {
         set_hyper(self, name, value);
     }
 
+    /// A setting as [`set`](Self::set) names it. The learning rate is without its schedule.
+    #[track_caller]
+    pub fn get(&self, name: &str) -> Tensor {
+        find_hyper(self, name).1.tensor().clone()
+    }
+
     /// How many steps it has taken, as an i32 scalar.
-    pub fn steps(&self) -> &Tensor {
-        &self.steps
+    pub fn steps(&self) -> Tensor {
+        self.steps.clone()
     }
 
     /// How many updates [`Rule::skip_non_finite`] has ignored, as an i32 scalar.

@@ -28,7 +28,7 @@ use crate::{Hyper, Schedule, Transform, Update};
 pub struct Rule {
     pub(crate) learning_rate: Hyper,
     pub(crate) schedule: Schedule,
-    pub(crate) accumulate: u32,
+    pub(crate) accumulate: usize,
     pub(crate) skips: bool,
     clips: Chain,
     chain: Chain,
@@ -149,7 +149,7 @@ impl Rule {
 
     /// Takes a step only at every `count`-th update, with the mean of their gradients.
     #[track_caller]
-    pub fn accumulate(self, count: u32) -> Self {
+    pub fn accumulate(self, count: usize) -> Self {
         assert!((1..1 << 31).contains(&count), "accumulate: {count} is no number of updates");
         Self { accumulate: count, ..self }
     }

@@ -190,9 +190,9 @@ impl Tree for PerParam {
     }
 }
 
-/// Gives the one setting that `name` names a new value: by its path, or by the end of that.
+/// The one setting that `name` names, by its path or by the end of that.
 #[track_caller]
-pub(crate) fn set_hyper(tree: &mut impl Tree, name: &str, value: f64) {
+pub(crate) fn find_hyper<'a>(tree: &'a impl Tree, name: &str) -> (String, &'a Hyper) {
     let all = tree.named_parts::<Hyper>();
     let named = all.iter().filter(|(path, _)| format!(".{path}").ends_with(&format!(".{name}")));
     let mut named: Vec<_> = named.collect();
@@ -200,13 +200,19 @@ pub(crate) fn set_hyper(tree: &mut impl Tree, name: &str, value: f64) {
     if named.len() > 1 {
         named.retain(|(path, _)| !path.contains('('));
     }
-    let [(found, old)] = named[..] else {
+    let [found] = named[..] else {
         let paths: Vec<_> = all.iter().map(|(path, _)| path).collect();
         panic!(
             "{name:?} does not name exactly one of this optimizer's settings, which are {paths:?}"
         );
     };
-    let (found, mut new) = (found.clone(), Hyper::clone(old));
+    found.clone()
+}
+
+#[track_caller]
+pub(crate) fn set_hyper(tree: &mut impl Tree, name: &str, value: f64) {
+    let (found, old) = find_hyper(tree, name);
+    let mut new = old.clone();
     new.set(value);
     tree.update_parts(|path, hyper: &mut Hyper| {
         if path == found {

@@ -15,7 +15,7 @@ pub fn numbers(list: &Value) -> Vec<f64> {
 }
 
 pub fn mesh(devices: usize) -> Mesh {
-    Mesh::new(&gradlo::devices().unwrap(), &[(Mesh::DATA, devices)]).unwrap()
+    Mesh::new(&gradlo::devices().unwrap()[..devices], &[(Mesh::DATA, devices)]).unwrap()
 }
 
 /// The inputs that the references were made with.
@@ -83,9 +83,9 @@ pub struct Mlp {
 impl Mlp {
     pub fn new(inputs: usize, width: usize, classes: usize) -> Self {
         let mut rng = Rng::new(1);
-        let mut layer = |m, n| Linear {
-            bias: Some(Param::new(wave(&[n], 2, DType::F32))),
-            ..Linear::new(&mut rng, m, n)
+        let mut layer = |m, n| {
+            let weight = gradlo::nn::Init::LecunNormal.draw(&mut rng, [m, n]);
+            Linear::from_weights(weight, Some(wave(&[n], 2, DType::F32)))
         };
         Self { hidden: layer(inputs, width), output: layer(width, classes) }
     }

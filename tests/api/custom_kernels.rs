@@ -116,3 +116,34 @@ fn mistakes_name_their_cause() {
         "{message}"
     );
 }
+
+#[test]
+fn a_kernel_outlives_its_function_until_the_run_ends_and_no_longer() {
+    use std::sync::Arc;
+    use std::time::{Duration, Instant};
+
+    #[derive(Hash)]
+    struct Slow(Arc<u32>);
+
+    impl Kernel for Slow {
+        const NAME: &str = "slow";
+
+        fn results(&self, _: &[Tensor]) -> Vec<(DType, Vec<usize>)> {
+            vec![(DType::U32, vec![1])]
+        }
+
+        fn run(&self, call: &mut KernelCall) {
+            std::thread::sleep(Duration::from_millis(50));
+            call.output::<u32>()[0] = call.input::<u32>(0)[0] + *self.0;
+        }
+    }
+    let setting = Arc::new(7);
+    let once = |x: Tensor| Slow(setting.clone()).call([&x]).remove(0);
+    let sums = pmap(|x: Tensor| once(once(x))).call(Tensor::full([2, 1], 1u32)).unwrap();
+    assert_eq!(sums.to_vec::<u32>().unwrap(), [15, 15]);
+    let start = Instant::now();
+    while Arc::strong_count(&setting) > 1 {
+        assert!(start.elapsed() < Duration::from_secs(60), "the kernel is still held");
+        std::thread::yield_now();
+    }
+}

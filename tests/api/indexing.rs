@@ -11,7 +11,7 @@ fn on_the_host_it_is_a_mistake() {
     assert_panics("the index -3 is out of range for axis 0", || x.slice(-3));
     assert_panics("1..4 is out of range for axis 1", || x.slice((.., 1..4)));
     assert_panics("the index 3 is out of range", || grad(&x, |x| x.at((0, &far)).set(1).sum()));
-    assert_panics("2 entries from 2 are out of range", || x.dynamic_slice(1, &Tensor::from(2), 2));
+    assert_panics("2 entries from 2 are out of range", || x.dynamic_slice(&Tensor::from(2), 2, 1));
     assert_panics("the label 3 at position 1", || far.one_hot(3));
     assert_panics("To choose by a mask, use select", || x.slice(x.less(0)));
     assert_panics("3 indices are too many", || x.slice((0, 0, 0)));
@@ -31,7 +31,7 @@ fn on_a_device_it_reads_a_sentinel() {
     assert_eq!(values(&take.call(Tensor::arange(300), Tensor::new(-1i8)).unwrap()), [299.0]);
 
     let others = jit(|x: Tensor, at: Tensor| {
-        [x.dynamic_slice(0, &(&at - 1), 2), x.slice((0, &at)), at.one_hot(2)]
+        [x.dynamic_slice(&(&at - 1), 2, 0), x.slice((0, &at)), at.one_hot(2)]
     });
     for found in others.call(Tensor::ones([2, 2]), 2).unwrap() {
         assert!(values(&found).iter().all(|value| value.is_nan()), "{found}");
@@ -52,8 +52,8 @@ fn on_a_device_a_write_or_a_gradient_is_dropped() {
         [
             x.at(&at).set(9),
             x.at(&at).add(9),
-            x.dynamic_update_slice(0, &at.slice(0), &Tensor::ones([2])),
-            x.dynamic_update_slice(0, &at.slice(1), &Tensor::ones([2])),
+            x.dynamic_update_slice(&at.slice(0), &Tensor::ones([2]), 0),
+            x.dynamic_update_slice(&at.slice(1), &Tensor::ones([2]), 0),
             grad(&x, |x| x.take(&at, 0).sum()),
             grad(&x, |new| x.at(&at).set(new).sum()),
         ]

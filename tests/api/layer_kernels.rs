@@ -164,7 +164,7 @@ fn attention_with_dropout_and_with_a_cache() {
                 let layer = layer.cast_params(x[0].dtype());
                 let mut cache = layer.cache(2, 100);
                 Tensor::concat(
-                    &Vec::from_iter(
+                    Vec::from_iter(
                         x.iter()
                             .map(|x| layer.forward(x, &mask, Some(&mut cache), &mut Mode::eval())),
                     ),

@@ -12,6 +12,7 @@ mod indexing;
 mod jit;
 mod kernels;
 mod layer_kernels;
+mod manual;
 mod mistakes;
 mod models;
 mod optim;

@@ -62,5 +62,5 @@ fn an_index_on_the_host_is_checked() {
     assert_panics("need integer labels of shape [2]", || {
         cross_entropy(&logits, &Tensor::new([[0], [1]]))
     });
-    assert_panics("8..11 is out of range for axis 1", || logits.slice_along(1, 8..11));
+    assert_panics("8..11 is out of range for axis 1", || logits.slice_along(8..11, 1));
 }

@@ -62,7 +62,7 @@ fn results_are_used_like_any_other_tensor() {
     assert_eq!(values(&jit(step).call(&rows).unwrap().1), [240.0]);
 
     let reversed = Vec::from_iter(gradlo::devices().unwrap().into_iter().rev());
-    let reversed = Mesh::new(&reversed, &[("data", 4)]).unwrap();
+    let reversed = Mesh::new(&reversed[..4], &[("data", 4)]).unwrap();
     let (rows, total, _) = replicate(&reversed, step).call(&rows).unwrap();
     assert_eq!((values(&rows)[1], values(&(total + 1))[0]), (4.0, 241.0));
 }
@@ -131,6 +131,7 @@ fn summing_twice_is_refused() {
 fn a_mesh_is_checked() {
     let devices = gradlo::devices().unwrap();
     assert_error(Mesh::new(&devices, &[("a", 2), ("a", 2)]), &["two axes named"]);
+    assert_error(Mesh::new(&devices, &[("a", 2), ("b", 2)]), &["uses 4 of the 8 devices"]);
     assert_error(Mesh::new(&[devices[0]; 2], &[("a", 2)]), &["cpu:0 twice"]);
     assert_error(Mesh::new(&devices[..2], &[("a", 4)]), &["needs 4 devices", "given 2 of the 8"]);
     let inner = replicate(&mesh(2), |x: Tensor| x);

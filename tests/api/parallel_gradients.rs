@@ -30,7 +30,7 @@ fn check(objective: Objective, masks: &[fn(usize) -> bool]) {
         });
         (loss.pmean(), if let Mean::Loss = mean { gradients } else { gradients.pmean() })
     };
-    let grid = Mesh::new(&gradlo::devices().unwrap(), &[("rows", 2), ("cols", 3)]).unwrap();
+    let grid = Mesh::new(&gradlo::devices().unwrap()[..6], &[("rows", 2), ("cols", 3)]).unwrap();
     let (one, many) = (jit(step), [mesh(8), grid].map(|mesh| replicate(&mesh, step)));
     for is_marked in masks {
         let mask = Tensor::from_vec((0..ROWS).map(is_marked).collect(), [ROWS]);

@@ -9,7 +9,7 @@ fn every_dtype_goes_to_the_device_and_back() {
     macro_rules! round_trips {
         ($($type:ty),*) => {$(
             let ends = [<$type>::MIN, <$type>::MAX];
-            let largest = |x: Tensor| [x.slice_along(0, 0..1).max(), x.max(), Tensor::new(ends[1])];
+            let largest = |x: Tensor| [x.slice_along(0..1, 0).max(), x.max(), Tensor::new(ends[1])];
             let found = jit(largest).call(Tensor::new(ends)).unwrap();
             assert_eq!(found.map(|x| x.item::<$type>().unwrap()), [ends[0], ends[1], ends[1]]);
         )*};

@@ -83,8 +83,11 @@ fn jacobians_of_a_tree_agree_with_the_formula() {
     let (w, x) = (wave(&[2, 3], 0, DType::F64), wave(&[3], 1, DType::F64));
     let function = |(w, x, _): (&Tensor, &Tensor, &Tensor)| w.matmul(x).sin();
     let slopes = w.matmul(&x).cos();
-    let expected =
-        (einsum("ij,k", [&slopes.diag(), &x]), slopes.expand_dims(1) * &w, Tensor::full([2, 1], 0));
+    let expected = (
+        einsum("ij,k", [&slopes.diag_embed(), &x]),
+        slopes.expand_dims(1) * &w,
+        Tensor::full([2, 1], 0),
+    );
     let point = (&w, &x, &Tensor::arange(1));
     assert_trees_close(&jacfwd(point, function), &expected, 1e-12, "jacfwd");
     assert_trees_close(&jacrev(point, function), &expected, 1e-12, "jacrev");

@@ -110,8 +110,8 @@ table! {
     swapaxes: |x| x.swapaxes(-1, 0);
     matrix_transpose: |x| x.matrix_transpose();
     broadcast_to: |x| x.broadcast_to([2, x.size(), 2]);
-    broadcast_together: |a, b| Tensor::stack(&Tensor::broadcast_together([a, b]), 0);
-    meshgrid: |a, b| Tensor::stack(&Tensor::meshgrid([a, b]), 0);
+    broadcast_together: |a, b| Tensor::stack(Tensor::broadcast_together([a, b]), 0);
+    meshgrid: |a, b| Tensor::stack(Tensor::meshgrid([a, b]), 0);
     concat: |a, b| Tensor::concat([a, b, a], -1);
     stack: |a, b| Tensor::stack([a, b, a], -2);
     unstack: |x| joined(x.unstack(-1).into_iter().rev());
@@ -122,9 +122,9 @@ table! {
     flip: |x| x.flip([0, -1]);
     diff: |x| x.diff(0);
     pad: |x, value| x.pad([(1, 0), (2, 1)], value);
-    pad_with: |x| Tensor::stack(&[PadMode::Edge, PadMode::Reflect, PadMode::Symmetric, PadMode::Wrap]
+    pad_with: |x| Tensor::stack([PadMode::Edge, PadMode::Reflect, PadMode::Symmetric, PadMode::Wrap]
         .map(|mode| x.pad_with([(1, 0), (2, 6)], mode)), 0);
-    slice_along: |x| x.slice_along(1, 1..4);
+    slice_along: |x| x.slice_along(1..4, 1);
     slice: |x| joined([x.slice((-1, .., 1..=-2)), x.slice((Ellipsis, NewAxis, Step(.., 2))),
         x.slice((.., Step(.., -1), Step(1..4, -2)))]);
     slice_by_tensors: |x, i, j| joined([x.slice((.., .., i)), x.slice((j, .., i)),
@@ -138,8 +138,8 @@ table! {
     take: |x, i| x.take(i, 1);
     take_along_axis: |x, i| x.take_along_axis(i, 0);
     put_along_axis: |x, i, values| x.put_along_axis(i, values, 1);
-    dynamic_slice: |x, i| x.dynamic_slice(1, &i.slice(0), 2);
-    dynamic_update_slice: |x, i, values| x.dynamic_update_slice(1, &i.slice(0), values);
+    dynamic_slice: |x, i| x.dynamic_slice(&i.slice(0), 2, 1);
+    dynamic_update_slice: |x, i, values| x.dynamic_update_slice(&i.slice(0), values, 1);
     one_hot: |x, i| i.one_hot(4).cast(x.dtype()) * x;
     sum: |x| reduced!(x, sum, sum_along);
     prod: |x| reduced!(x, prod, prod_along);
@@ -171,7 +171,7 @@ table! {
     isin: |a, b| a.isin(b);
     tril: |x| joined([x.tril(1), x.triu(-1)]);
     diagonal: |x| joined([0, 3, -1, 9].map(|offset| x.diagonal(offset)));
-    diag: |x| x.diag();
+    diag_embed: |x| x.diag_embed();
     trace: |x| x.trace();
     outer: |a, b| a.outer(b);
     vecdot: |a, b| a.vecdot(b);
@@ -206,7 +206,7 @@ table! {
 }
 
 fn joined(parts: impl IntoIterator<Item = Tensor>) -> Tensor {
-    Tensor::concat(&Vec::from_iter(parts.into_iter().map(|part| part.flatten())), 0)
+    Tensor::concat(Vec::from_iter(parts.into_iter().map(|part| part.flatten())), 0)
 }
 
 fn positive_definite(x: &Tensor) -> Tensor {

@@ -100,7 +100,7 @@ const CALLS: &[Call] = &[
     |d, x| x.expand_dims(d.axis()).squeeze(&d.some(1, Dice::axis)[..]),
     |d, x| x.moveaxis(d.axis(), d.axis()).swapaxes(d.axis(), d.axis()),
     |d, x| Tensor::concat([x, &d.like(x)], d.axis()),
-    |d, x| Tensor::stack(&x.unstack(d.axis()), d.axis()),
+    |d, x| Tensor::stack(x.unstack(d.axis()), d.axis()),
     |d, x| x.split::<2>(d.axis())[1].repeat(d.size(), d.axis()),
     |d, x| x.tile(d.some(2, Dice::size)),
     |d, x| x.roll(d.axis(), d.axis()).diff(d.axis()).flip(d.axis()),
@@ -108,7 +108,7 @@ const CALLS: &[Call] = &[
     |d, x| {
         x.pad_with(d.some(x.ndim(), |d| (d.size(), 1)), d.of(&[PadMode::Reflect, PadMode::Wrap]))
     },
-    |d, x| x.slice_along(d.axis(), d.size()..d.size()),
+    |d, x| x.slice_along(d.size()..d.size(), d.axis()),
     |d, x| x.slice((Step(d.axis().., d.axis()), Ellipsis, d.axis())),
     |d, x| x.slice((d.tensor(DType::I32, 1), NewAxis, ..=d.size(), d.tensor(DType::U8, 0))),
     |d, x| x.at((Step(..d.axis(), d.axis()), d.tensor(DType::I64, 1))).set(d.tensor(x.dtype(), 1)),
@@ -116,8 +116,8 @@ const CALLS: &[Call] = &[
     |d, x| x.take(&(d.tensor(DType::I32, 2) * 2), d.axis()),
     |d, x| x.take_along_axis(&d.tensor(DType::I32, x.ndim()), d.axis()),
     |d, x| x.put_along_axis(&d.tensor(DType::I32, x.ndim()), 1, d.axis()),
-    |d, x| x.dynamic_slice(d.axis(), &d.tensor(DType::I32, 0), d.size()),
-    |d, x| x.dynamic_update_slice(d.axis(), &d.tensor(DType::I32, 0), &d.like(x)),
+    |d, x| x.dynamic_slice(&d.tensor(DType::I32, 0), d.size(), d.axis()),
+    |d, x| x.dynamic_update_slice(&d.tensor(DType::I32, 0), &d.like(x), d.axis()),
     |d, _| d.tensor(DType::U8, 1).one_hot(d.size()),
     |d, x| x.var_along(&d.some(1, Dice::axis)[..]).max_along(KeepDims(d.axis())),
     |d, x| x.softmax(d.axis()).cumprod(d.axis()).logsumexp_along(d.axis()),

@@ -1,7 +1,7 @@
 //! Compiled programs on disk, and the warning about tracing again and again.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use gradlo::prelude::*;
@@ -36,6 +36,51 @@ fn an_entry_is_reused_unless_it_is_damaged() {
         assert_ne!(fs::read(&first[0].0).unwrap(), bytes);
     }
     assert_eq!(run("4").len(), 2);
+}
+
+#[test]
+fn the_cache_is_private_and_what_others_can_write_is_not_run() {
+    let (count, folder) = (child(count_devices), tempfile::tempdir().unwrap());
+    let (cache, programs) = (folder.path().join("new"), folder.path().join("new/programs"));
+    count().with_cache(&cache).succeeds();
+    let first = entries(&cache);
+    for path in [&cache, &programs, &first[0].0] {
+        assert_eq!(path.metadata().unwrap().mode() & 0o077, 0, "{path:?}");
+    }
+    let open = |path: &Path| fs::set_permissions(path, fs::Permissions::from_mode(0o777)).unwrap();
+    open(&first[0].0);
+    count().with_cache(&cache).succeeds();
+    let second = entries(&cache);
+    assert_ne!(first, second, "it was not compiled anew");
+
+    open(&second[0].0);
+    open(&programs);
+    count().with_cache(&cache).says(0, &["another user can change it"]);
+    assert_eq!(entries(&cache), second);
+}
+
+#[test]
+fn a_new_position_or_value_compiles_nothing_outside_jit() {
+    let run = child(|| {
+        let (mut x, rounds) = (Tensor::linspace(0.0, 39.0, 40), std::env::var("ROUNDS").unwrap());
+        for at in 1..=rounds.parse().unwrap() {
+            assert_eq!(x.slice(at).item::<f32>()?, at as f32);
+            let slope =
+                grad(&x, |x| (x.slice_along(at..at + 2, 0) * Tensor::full([2], at as f32)).sum());
+            assert_eq!(
+                slope.slice(at - 1..at + 3).to_vec::<f32>()?,
+                [0.0, at as f32, at as f32, 0.0]
+            );
+            x = x.at(at).set(-1);
+        }
+        Ok(())
+    });
+    let cache = tempfile::tempdir().unwrap();
+    let [few, many] = ["2", "30"].map(|rounds| {
+        run().with_cache(cache.path()).env("ROUNDS", rounds).succeeds();
+        entries(cache.path()).len()
+    });
+    assert_eq!(few, many);
 }
 
 #[test]

@@ -122,7 +122,7 @@ fn a_slow_step_a_long_compile_and_lifted_work_are_no_failures() {
         for power in 12.. {
             let start = Instant::now();
             work.call(Tensor::full([1], i32::from(is_slow) << power))?.wait()?;
-            if gradlo::broadcast(&Tensor::from(start.elapsed() > long), 0)?.item()? {
+            if gradlo::process_broadcast(&Tensor::from(start.elapsed() > long), 0)?.item()? {
                 break;
             }
         }
@@ -226,10 +226,11 @@ fn another_program_shape_or_state_is_an_error_before_the_step() {
             same.call(&layer(0), &x * (2 + own)),
             &["other values on process 1", "shard_local"],
         );
-        let outcome = if own == 0 { gradlo::barrier() } else { gradlo::gather(&x).map(drop) };
+        let outcome =
+            if own == 0 { gradlo::barrier() } else { gradlo::process_allgather(&x).map(drop) };
         assert_error(
             outcome,
-            &["process 1 has come to gather at failures.rs:", "process 0 is at barrier"],
+            &["process 1 has come to process_allgather at failures.rs:", "process 0 is at barrier"],
         );
 
         // Both have been agreed on, and now each process calls another.

@@ -52,7 +52,7 @@ fn every_collective_on_any_mesh_agrees_with_xlas_own() {
         for ids in
             [[0, 1, 2, 3, 8, 9, 10, 11], [17, 3, 9, 0, 1, 16, 7, 2], [8, 9, 10, 11, 12, 13, 14, 15]]
         {
-            let found = gradlo::gather(&on(&ids.map(|id| all[id]))?)?;
+            let found = gradlo::process_allgather(&on(&ids.map(|id| all[id]))?)?;
             for (at, (found, expected)) in found.iter().zip(&expected).enumerate() {
                 let tolerance = if found.dtype() == DType::Bf16 { 1e-2 } else { 2e-6 };
                 assert_trees_close(found, expected, tolerance, &format!("result {at} on {ids:?}"));
@@ -118,15 +118,20 @@ fn hosts_build_read_gather_and_broadcast_tensors() {
         let (mesh, own) = (Mesh::all(&runtime), runtime.process_index() as i32);
         assert_eq!(mesh.local_rows(8)?, Vec::from_iter((0..4).map(|row| row + 4 * own as usize)));
         let x = mesh.shard_local(&(Tensor::arange(4) + 10 * own))?;
-        assert_error(x.to_vec::<i32>(), &["i32[8]", "gradlo::gather"]);
-        assert_error((&x + 1).wait(), &["gradlo::gather"]);
+        assert_error(x.to_vec::<i32>(), &["i32[8]", "gradlo::process_allgather"]);
+        assert_error((&x + 1).wait(), &["gradlo::process_allgather"]);
         let second = &x.local_shards()?[1];
         assert_eq!(
             (second.start()[0] as i32, second.values()?.to_vec()?),
             (4 * own + 2, vec![10 * own + 2, 10 * own + 3])
         );
-        assert_eq!(gradlo::gather(&x)?.to_vec::<i32>()?, [0, 1, 2, 3, 10, 11, 12, 13]);
-        assert_eq!(gradlo::broadcast(&x, 1)?.to_vec::<i32>()?, [0, 1, 2, 3, 10, 11, 12, 13]);
+        assert_eq!(gradlo::process_allgather(&x)?.to_vec::<i32>()?, [0, 1, 2, 3, 10, 11, 12, 13]);
+        assert_eq!(
+            gradlo::process_broadcast(&x, 1)?.to_vec::<i32>()?,
+            [0, 1, 2, 3, 10, 11, 12, 13]
+        );
+        let only_one = if own == 1 { x.clone() } else { Tensor::placeholder([8], DType::I32) };
+        assert_error(gradlo::process_broadcast(&only_one, 1), &["process 0 must pass it too"]);
 
         // The bits arrive as they are, also of more than one transfer's worth.
         let sent = (
@@ -139,13 +144,13 @@ fn hosts_build_read_gather_and_broadcast_tensors() {
         } else {
             eval_shape(|| sent.map_tensors(Tensor::zeros_like))
         };
-        let received = gradlo::broadcast(&given, 1)?;
+        let received = gradlo::process_broadcast(&given, 1)?;
         assert!(Weights::of(&received)?.to_bytes()? == Weights::of(&sent)?.to_bytes()?);
         assert_error(
-            gradlo::broadcast(&Tensor::zeros([own as usize]), 0),
+            gradlo::process_broadcast(&Tensor::zeros([own as usize]), 0),
             &["process 1 passes f32[1]"],
         );
-        assert_error(gradlo::broadcast(&given, 0), &["on process 0", "placeholder"]);
+        assert_error(gradlo::process_broadcast(&given, 0), &["on process 0", "placeholder"]);
 
         let shares =
             pmap(|x: Tensor| (x.psum(), axis_index(Mesh::DATA))).call(Tensor::full([2], own))?;
@@ -184,14 +189,14 @@ fn each_host_reads_its_share_and_the_batches_are_those_of_one() {
         assert_eq!(READ.load(Ordering::Relaxed), 8);
         for (spread, whole) in spread.into_iter().zip(Loader::new(numbers(), 8).shuffle(3).epoch(1))
         {
-            assert_trees_close(&gradlo::gather(&spread?)?, &whole?, 0.0, "numbers");
+            assert_trees_close(&gradlo::process_allgather(&spread?)?, &whole?, 0.0, "numbers");
         }
         for (spread, whole) in Loader::new(sequences(), 8)
             .on(&mesh)
             .steps(0..2)
             .zip(Loader::new(sequences(), 8).epoch(0))
         {
-            assert_trees_close(&gradlo::gather(&spread?)?, &whole?, 0.0, "sequences");
+            assert_trees_close(&gradlo::process_allgather(&spread?)?, &whole?, 0.0, "sequences");
         }
         let (mean, mut metrics) = (
             replicate(&mesh, |(x, mask): (Tensor, Tensor)| Mean::masked(&x, &mask)),
@@ -263,7 +268,7 @@ fn all_hosts_write_a_checkpoint_that_any_number_of_them_restores() {
     names.sort();
     assert_eq!(names, ["manifest.json", "state-0.safetensors", "state-1.safetensors"]);
     for folder in [folder.path(), "tests/references/checkpoint-format-2".as_ref()] {
-        let mut checkpoints = Checkpoints::read_only(gradlo::train::Folder::new(folder));
+        let mut checkpoints = Checkpoints::open_read_only(folder).unwrap();
         let mut state = eval_shape(stored_state);
         assert_eq!(checkpoints.steps().unwrap(), [2]);
         assert_eq!(checkpoints.restore::<String>(&mut state).unwrap().unwrap().user, "place");

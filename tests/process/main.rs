@@ -6,6 +6,7 @@ mod child;
 #[allow(dead_code)]
 #[path = "../api/common.rs"]
 mod common;
+mod endurance;
 mod failures;
 mod hosts;
 #[path = "../support/hosts.rs"]

@@ -73,7 +73,7 @@ fn an_installation_that_cannot_be_made_gives_one_message() {
 }
 
 #[test]
-fn processes_install_once_together_and_mend_a_damaged_plugin() {
+fn sixteen_processes_install_once_together_and_mend_a_damaged_plugin() {
     let (count, folder) = (child(count_devices), tempfile::tempdir().unwrap());
     // This pip copies the real plugin to the folder after `--target`.
     let pip = folder.path().join("pip3");
@@ -91,10 +91,18 @@ fn processes_install_once_together_and_mend_a_damaged_plugin() {
         command
     };
     let children =
-        [(); 4].map(|()| start().stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap());
+        [(); 16].map(|()| start().stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap());
     let outputs = children.map(|child| child.wait_with_output().unwrap());
     assert!(outputs.iter().all(|output| output.status.success()), "{outputs:?}");
     assert_eq!(outputs.iter().filter(|output| !output.stderr.is_empty()).count(), 1, "{outputs:?}");
+
+    let set_mode = |mode| {
+        fs::set_permissions(folder.path().join("plugins"), fs::Permissions::from_mode(mode))
+            .unwrap()
+    };
+    set_mode(0o777);
+    start().says(1, &["plugins: another user can change it"]);
+    set_mode(0o700);
 
     let plugins =
         fs::read_dir(folder.path().join("plugins")).unwrap().map(|entry| entry.unwrap().path());

@@ -48,7 +48,8 @@ fn a_profile_accounts_for_the_time_and_saves_a_trace() {
         let (start, (_, profile)) =
             (Instant::now(), gradlo::profile(|| [(); 3].map(|()| step.call(&x))));
         let (rows, elapsed) = (profile.rows(), start.elapsed());
-        let calls = |name: &str| rows.iter().find(|row| row.0.starts_with(name)).map(|row| row.1);
+        let calls =
+            |name: &str| rows.iter().find(|row| row.name.starts_with(name)).map(|row| row.calls);
         let counts = [
             "dense, right transposed: [500, 300], [500, 300]",
             "XLA's own code",
@@ -57,8 +58,8 @@ fn a_profile_accounts_for_the_time_and_saves_a_trace() {
         ]
         .map(calls);
         assert_eq!(counts, [3, 3, 1, 1].map(Some), "{profile}");
-        let total: Duration = rows.iter().map(|row| row.2).sum();
-        assert!(total <= elapsed && rows.is_sorted_by(|a, b| a.2 >= b.2), "{profile}");
+        let total: Duration = rows.iter().map(|row| row.time).sum();
+        assert!(total <= elapsed && rows.is_sorted_by(|a, b| a.time >= b.time), "{profile}");
 
         let folder = tempfile::tempdir().unwrap();
         profile.save_trace(folder.path().join("trace.json"))?;

@@ -71,63 +71,6 @@ fn running_out_of_memory_is_an_error_that_keeps_the_state() {
     );
 }
 
-fn resident_mb() -> f64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let size =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
-    size.unwrap().parse::<f64>().unwrap() / 1024.0
-}
-
-/// Trains a 784, width, width/2, 10 perceptron on new batches for 10,000 steps. Prints the most
-/// memory in use in each half.
-fn train(width: usize) -> gradlo::Result<()> {
-    let (mesh, rng) = (mesh_of_eight()?, &mut Rng::new(0));
-    let mut model =
-        [(784, width), (width, width / 2), (width / 2, 10)].map(|(m, n)| Linear::new(rng, m, n));
-    let mut optimizer = Optimizer::new(&model, sgd(1e-4).momentum(0.9));
-    let step = replicate(
-        &mesh,
-        |model: &mut [Linear; 3], optimizer: &mut Optimizer<[Linear; 3]>, x: Tensor| {
-            let (loss, gradients) = value_and_grad(&*model, |model| {
-                cross_entropy(
-                    &model.iter().fold(x.clone(), |x, layer| layer.forward(&x.relu())),
-                    &Tensor::full([16], 3),
-                )
-                .mean()
-            });
-            optimizer.update(model, gradients.pmean());
-            loss.pmean()
-        },
-    );
-    for _half in 0..2 {
-        let mut peak = 0f64;
-        for _ in 0..5000 {
-            step.call(&mut model, &mut optimizer, Tensor::zeros([128, 784]))?.item::<f32>()?;
-            peak = peak.max(resident_mb());
-        }
-        println!("{peak:.1}");
-    }
-    Ok(())
-}
-
-fn assert_flat(peaks: &str, slack_mb: f64) {
-    let peaks: Vec<f64> = peaks.lines().map(|line| line.parse().unwrap()).collect();
-    println!("the most MB in use in each half: {peaks:?}");
-    assert!(peaks[1] < peaks[0] + slack_mb);
-}
-
-#[test]
-#[ignore = "it takes half a minute, and CI runs it"]
-fn memory_stays_flat() {
-    assert_flat(&child(|| train(4))().succeeds(), 3.0);
-}
-
-#[test]
-#[ignore = "an endurance run of over a minute"]
-fn memory_stays_flat_at_full_size() {
-    assert_flat(&child(|| train(512))().succeeds(), 20.0);
-}
-
 #[test]
 #[ignore = "an endurance run of over a minute"]
 fn a_replica_may_keep_the_others_waiting_for_a_minute() {

@@ -60,7 +60,8 @@ fn llama_step(state: &mut State<Llama>, tokens: Tensor) -> Tensor {
 }
 
 fn grid([data, fsdp, model]: [usize; 3]) -> gradlo::Result<Mesh> {
-    Mesh::new(&gradlo::devices()?, &[("data", data), ("fsdp", fsdp), ("model", model)])?
+    let devices = &gradlo::devices()?[..data * fsdp * model];
+    Mesh::new(devices, &[("data", data), ("fsdp", fsdp), ("model", model)])?
         .batch_over(&["data", "fsdp"])
 }
 
@@ -77,8 +78,13 @@ fn three_clipped_steps_match_one_device(meshes: &[[usize; 3]]) -> gradlo::Result
         let step = shard_map(&mesh, [layout, Spec::batch()], [Spec::whole()], llama_step);
         let found =
             (0..3).map(|_| step.call(&mut state, &tokens)).collect::<Result<Vec<_>, _>>()?;
-        assert_trees_close(&gradlo::gather(&found)?, &losses, 1e-5, &format!("losses on {mesh}"));
-        assert_trees_close(&gradlo::gather(&state)?, &expected, 1e-4, &mesh.to_string());
+        assert_trees_close(
+            &gradlo::process_allgather(&found)?,
+            &losses,
+            1e-5,
+            &format!("losses on {mesh}"),
+        );
+        assert_trees_close(&gradlo::process_allgather(&state)?, &expected, 1e-4, &mesh.to_string());
         let query = state.model.blocks[0].attention.query.weight.local_shards()?;
         let stored_rows = if sizes[2] == 1 { 32 / sizes[1] } else { 32 };
         assert!(

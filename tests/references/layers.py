@@ -154,7 +154,7 @@ def losses() -> None:
     function("huber", lambda a, b: f.huber_loss(a, b, delta=1.5, **each), a, b)
     function("cosine_similarity", lambda a, b: f.cosine_similarity(a, b, -1), a, b)
     binary = f.binary_cross_entropy_with_logits
-    function("binary_cross_entropy", lambda a, p: binary(a, p, **each), a * 16, chances)
+    function("binary_cross_entropy_with_logits", lambda a, p: binary(a, p, **each), a * 16, chances)
     function("soft_cross_entropy", lambda a, p: f.cross_entropy(a, p, **each), a, chances)
 
     def divergence(a: Tensor, p: Tensor) -> Tensor:
@@ -224,8 +224,8 @@ def attention() -> None:
 
         case(name, encode, x, real, parts=block(encoder, encoder.norm2))
     decoder = shaken(nn.TransformerDecoderLayer(8, 2, 6, 0.0, batch_first=True, norm_first=True))
-    parts = block(decoder, decoder.norm3) | under("cross.0", plain(decoder.norm2))
-    parts |= under("cross.1", heads(decoder.multihead_attn))
+    parts = block(decoder, decoder.norm3) | under("cross_norm", plain(decoder.norm2))
+    parts |= under("cross_attention", heads(decoder.multihead_attn))
     case("decoder", lambda x, m: decoder(x, m, later), x, memory, parts=parts)
 
 

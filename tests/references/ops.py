@@ -266,7 +266,7 @@ OPS: dict[str, Op] = {
     "isin": Op(jnp.isin, [(2, 5), (3,)], "fib"),
     "tril": Op(lambda x: joined(jnp.tril(x, 1), jnp.triu(x, -1)), CUBE, "fb"),
     "diagonal": Op(lambda x: joined(*(x.diagonal(k, -2, -1) for k in [0, 3, -1, 9])), CUBE, "fb"),
-    "diag": Op(jax.vmap(jnp.diag), [(2, 3)], "fi"),
+    "diag_embed": Op(jax.vmap(jnp.diag), [(2, 3)], "fi"),
     "trace": Op(jnp.linalg.trace, CUBE, "fi"),
     "outer": Op(jnp.outer, [(3,), (2,)], "fi"),
     "vecdot": Op(jnp.vecdot, [(2, 1, 3), (4, 3)], "fi"),

@@ -38,7 +38,7 @@ fn restore(checkpoints: &mut Checkpoints) -> Result<usize> {
 }
 
 fn latest(folder: impl AsRef<Path>) -> Result<usize> {
-    restore(&mut Checkpoints::read_only(Folder::new(folder)))
+    restore(&mut Checkpoints::open_read_only(folder).unwrap())
 }
 
 #[derive(Tree)]
@@ -97,7 +97,7 @@ fn a_checkpoint_of_format_1_still_resumes() {
     for name in fixture.list().unwrap() {
         copy.put(&name, &fixture.get(&name).unwrap().unwrap()).unwrap();
     }
-    assert_eq!(Checkpoints::read_only(copy).steps().unwrap(), [3]);
+    assert_eq!(Checkpoints::with_storage_read_only(copy).steps().unwrap(), [3]);
     assert_trees_close(&train(old.path(), 1, 12), &train(new.path(), 1, 12), 1e-5, "format 1");
 }
 
@@ -129,7 +129,7 @@ fn pruning_keeps_what_was_asked_for_and_deletes_only_checkpoints() {
             .keep_best(Best::Lowest, 2);
         checkpoints.save_scored(step, &Tensor::from(0), &(), score).unwrap();
     }
-    let mut checkpoints = Checkpoints::read_only(Folder::new(&folder));
+    let mut checkpoints = Checkpoints::open_read_only(&folder).unwrap();
     assert_eq!(checkpoints.steps().unwrap(), [4, 5, 7, 10, 11, 12]);
     assert_eq!(
         [Best::Lowest, Best::Highest].map(|best| checkpoints.best(best).unwrap()),
@@ -147,7 +147,7 @@ fn pruning_keeps_what_was_asked_for_and_deletes_only_checkpoints() {
 #[test]
 fn a_damaged_checkpoint_is_named_and_never_loaded() {
     let folder = saved(&[1, 2]);
-    let mut reader = Checkpoints::read_only(Folder::new(&folder));
+    let mut reader = Checkpoints::open_read_only(&folder).unwrap();
     for file in ["state-0.safetensors", "manifest.json"] {
         let path = folder.path().join("step-00000002").join(file);
         let whole = fs::read(&path).unwrap();
@@ -188,7 +188,10 @@ fn misuse_is_refused_and_loses_nothing() {
         &["step 5", "i32[64] instead of f32[3]"],
     );
     assert_error(checkpoints.restore::<u8>(&mut Tensor::full([64], 0)), &["another type"]);
-    assert_error(save(&mut Checkpoints::read_only(Folder::new(&folder)), 6), &["only for reading"]);
+    assert_error(
+        save(&mut Checkpoints::open_read_only(&folder).unwrap(), 6),
+        &["only for reading"],
+    );
     assert_eq!(latest(&folder).unwrap(), 5);
 }
 

@@ -5,7 +5,7 @@ use gradlo::nn::{
 };
 use gradlo::prelude::*;
 
-use crate::common::{assert_panics, assert_trees_close, values};
+use crate::common::{assert_error, assert_panics, assert_trees_close, values};
 
 type Block = TransformerBlock<RmsNorm>;
 
@@ -48,6 +48,13 @@ fn adapters_train_alone_and_merge_into_the_weights() {
     nn::add_lora(&mut other, rng, "mlp.*", 3, 1.0);
     Weights::of(&model).unwrap().only("*.lora.*").load_part_into(&mut other).unwrap();
     assert_eq!(values(&run(&other, &x)), values(&adapted));
+    let (mut fresh, trained) = (base.clone(), Weights::trained(&model).unwrap());
+    let partial = trained.clone().only(!Select::from("*.query.lora.up"));
+    assert_error(nn::load_lora(&mut fresh, &partial), &["Missing: `attention.query.lora.up`"]);
+    assert_error(nn::load_lora(&mut fresh, &Weights::of(&base).unwrap()), &["no adapters"]);
+    assert_eq!(fresh.summary(), base.summary());
+    nn::load_lora(&mut fresh, &trained).unwrap();
+    assert_eq!((values(&run(&fresh, &x)), trained.iter().count()), (values(&adapted), 12));
     nn::merge_lora(&mut model);
     assert_eq!(model.named_params().len(), base.named_params().len());
     assert_trees_close(&run(&model, &x), &adapted, 1e-5, "merged");

@@ -133,7 +133,7 @@ fn losses() {
     macro_rules! each {
         ($($name:ident),*) => {$(function(stringify!($name), |x| nn::$name(&x[0], &x[1]));)*};
     }
-    each!(squared_error, absolute_error, cosine_similarity, binary_cross_entropy);
+    each!(squared_error, absolute_error, cosine_similarity, binary_cross_entropy_with_logits);
     each!(soft_cross_entropy, kl_divergence, cross_entropy);
     function("huber", |x| huber(&x[0], &x[1], 1.5));
     let plain = || CrossEntropy::default().ignore(-100);
@@ -167,7 +167,9 @@ fn attention_layers_and_blocks() {
     check("self attention", layer, |layer, x, mode| {
         layer.forward(&x[0], &Mask::causal().keys(&x[1]), None, mode)
     });
-    check("cross attention", layer, |layer, x, mode| layer.cross(&x[0], &x[1], &Mask::all(), mode));
+    check("cross attention", layer, |layer, x, mode| {
+        layer.forward_cross(&x[0], &x[1], &Mask::all(), mode)
+    });
     let block = |rng: &mut Rng, activation| {
         TransformerBlock::new(layer(rng), FeedForward::new(rng, 8, 6, activation), || {
             LayerNorm::new(8)
@@ -180,8 +182,10 @@ fn attention_layers_and_blocks() {
     check("block norm last", |rng| block(rng, Activation::Gelu).norm_last(), encode);
     check(
         "decoder",
-        |rng| block(rng, Activation::Relu).cross(layer(rng), LayerNorm::new(8)),
-        |block, x, mode| block.decode(&x[0], &Mask::causal(), (&x[1], &Mask::all()), None, mode),
+        |rng| block(rng, Activation::Relu).cross_attention(layer(rng), LayerNorm::new(8)),
+        |block, x, mode| {
+            block.forward_cross(&x[0], &Mask::causal(), &x[1], &Mask::all(), None, mode)
+        },
     );
 }
 
@@ -192,14 +196,14 @@ fn a_cache_gives_what_the_whole_sequence_does_and_nan_once_it_is_full() {
         (Attention::grouped(rng, 8, 4, 2, 6).rotary(Rotary::new(4, 10.0)), rng.normal([2, 7, 8]));
     let (mut cache, causal) = (layer.cache(2, 8), Mask::causal());
     let pieces = [0..3, 3..4, 4..7]
-        .map(|range| layer.forward(&x.slice_along(1, range), &causal, Some(&mut cache), mode));
+        .map(|range| layer.forward(&x.slice_along(range, 1), &causal, Some(&mut cache), mode));
     assert_trees_close(
         &Tensor::concat(&pieces, 1),
         &layer.forward(&x, &causal, None, mode),
         1e-5,
         "cached",
     );
-    let beyond = layer.forward(&x.slice_along(1, 0..2), &causal, Some(&mut cache), mode);
+    let beyond = layer.forward(&x.slice_along(0..2, 1), &causal, Some(&mut cache), mode);
     assert!(values(&beyond).iter().all(|value| value.is_nan()));
 }
 
@@ -209,8 +213,10 @@ fn recurrent_layers() {
         let mut states = [ahead.zero_state(2), back.zero_state(2)];
         // What the padding holds must not matter.
         let (mask, x) = (Some(&x[1]), x[1].expand_dims(-1).select(&x[0], f32::NAN));
-        let outputs =
-            [ahead.forward(&x, mask, &mut states[0]), back.backwards(&x, mask, &mut states[1])];
+        let outputs = [
+            ahead.forward(&x, mask, &mut states[0]),
+            back.forward_reverse(&x, mask, &mut states[1]),
+        ];
         let last = states.each_ref().map(|state| state.named_tensors().pop().unwrap().1.flatten());
         Tensor::concat([&Tensor::concat(&outputs, -1).flatten(), &last[0], &last[1]], 0)
     }

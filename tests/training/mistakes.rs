@@ -35,7 +35,7 @@ fn layers_refuse_what_does_not_fit() {
     });
     assert_panics("use Mask::bias", || Mask::all().pairs(&Tensor::zeros([3, 3])));
     assert_panics("as many queries as keys", || {
-        layer.cross(&x, &Tensor::ones([2, 5, 4]), &Mask::causal(), mode)
+        layer.forward_cross(&x, &Tensor::ones([2, 5, 4]), &Mask::causal(), mode)
     });
     assert_panics("do not go into a cache", || {
         layer.forward(&x, &Mask::all(), Some(&mut layer.cache(2, 2)), mode)

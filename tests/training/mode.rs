@@ -1,6 +1,6 @@
 //! Training mode: batch norm and dropout on several devices, and in several networks.
 
-use gradlo::nn::{BatchNorm, Conv, CrossEntropy, Dropout, binary_cross_entropy};
+use gradlo::nn::{BatchNorm, Conv, CrossEntropy, Dropout, binary_cross_entropy_with_logits};
 use gradlo::prelude::*;
 
 use crate::common::{assert_panics, assert_trees_close, mesh, values};
@@ -39,7 +39,7 @@ fn gan_step(
     real: Tensor,
 ) -> Tensor {
     let loss = |logits: Tensor, target: f32| {
-        binary_cross_entropy(&logits, &logits.full_like(target)).mean()
+        binary_cross_entropy_with_logits(&logits, &logits.full_like(target)).mean()
     };
     let rng = &mut Rng::new(0);
     let (d_loss, grads) = Mode::train(gan, rng, |gan, mode| {
@@ -187,7 +187,7 @@ fn each_batch_norm_keeps_its_own_statistics() {
         [1.0, 2.0, 3.0]
     );
     // A gradient still has the structure of its model.
-    all.1.zip_tensors(&grads, |a, b| a - b);
+    let _ = all.1.zip_tensors(&grads, |a, b| a - b);
 }
 
 #[test]

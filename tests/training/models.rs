@@ -214,3 +214,16 @@ fn models_in_a_servers_state_answer_many_threads_at_once() {
     });
     threads.collect::<Vec<_>>().into_iter().for_each(|thread| thread.join().unwrap());
 }
+
+#[test]
+fn models_that_differ_only_in_their_configs_each_keep_their_trace() {
+    let models = ["first", "second"].map(|name| {
+        let mut config =
+            gradlo::models::Gpt2Config { n_layer: 0, n_embd: 12, ..Default::default() };
+        config.others.insert("_name_or_path".into(), name.into());
+        eval_shape(|| gradlo::models::Gpt2::new(&mut Rng::new(0), &config))
+    });
+    let step = jit(|model: &gradlo::models::Gpt2| model.tokens.weight.sum());
+    [0, 1, 0, 1].iter().for_each(|&at| _ = step.compile(&models[at]).unwrap());
+    assert_eq!(step.compile_count(), 2);
+}

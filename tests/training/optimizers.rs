@@ -105,7 +105,7 @@ fn gradients_that_are_not_finite_are_skipped() {
         }
     });
     assert_like_optax(&model, "skip", 2e-7);
-    assert_eq!((values(&optimizer.skipped()), values(optimizer.steps())), (vec![3.0], vec![5.0]));
+    assert_eq!((values(&optimizer.skipped()), values(&optimizer.steps())), (vec![3.0], vec![5.0]));
 }
 
 #[test]

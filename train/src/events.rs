@@ -134,3 +134,9 @@ impl Drop for Events {
         }
     }
 }
+
+impl std::fmt::Debug for Events {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Events({:?})", self.path)
+    }
+}

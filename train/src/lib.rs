@@ -1,5 +1,7 @@
 //! What a training loop needs around its step: checkpoints, metrics, progress and a clean stop.
 
+#![warn(missing_debug_implementations, clippy::return_self_not_must_use)]
+
 #[cfg(feature = "buckets")]
 mod bucket;
 mod checkpoints;
@@ -10,8 +12,6 @@ mod progress;
 mod stop;
 mod storage;
 
-#[cfg(feature = "buckets")]
-pub use bucket::Bucket;
 pub use checkpoints::{Best, Checkpoints, Restored};
 pub use events::Events;
 pub use metrics::{Mean, Metrics};

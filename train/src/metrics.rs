@@ -45,6 +45,13 @@ impl Mean {
             Self { count: sum(values.ones_like()), total: sum(values) }
         })
     }
+
+    /// The mean of all that some steps return, such as those of an evaluation.
+    pub fn over(steps: impl IntoIterator<Item = Result<Self>>) -> Result<f64> {
+        let mut metrics = Metrics::default();
+        steps.into_iter().try_for_each(|mean| metrics.add("the mean", mean?))?;
+        Ok(metrics.take()?.into_values().next().unwrap_or(f64::NAN))
+    }
 }
 
 impl From<Tensor> for Mean {
@@ -100,5 +107,11 @@ impl Metrics {
             *sums = [sums[0] + total, sums[1] + count];
         }
         Ok(())
+    }
+}
+
+impl std::fmt::Debug for Metrics {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Metrics({:?})", self.sums)
     }
 }

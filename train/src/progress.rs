@@ -111,3 +111,9 @@ impl Progress {
         Ok(())
     }
 }
+
+impl std::fmt::Debug for Progress {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Progress({:?} left)", self.left)
+    }
+}

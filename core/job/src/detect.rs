@@ -8,7 +8,7 @@ use crate::{Result, nodes};
 
 const MAX_PROCESSES: usize = 4096;
 /// The 4,096 ports from here on lie above those that Linux gives to outgoing connections.
-const FREE_PORTS: u32 = 61440;
+pub const FREE_PORTS: u32 = 61440;
 const TPU_PORT: u32 = 8482;
 
 /// What the program says. It wins over the environment.
@@ -100,7 +100,8 @@ impl Seat {
 
 struct Environment<'a>(&'a dyn Fn(&str) -> Option<String>);
 
-fn address(host: &str, port: u32) -> String {
+/// `host:port`, with brackets around an address of IPv6.
+pub fn address(host: &str, port: u32) -> String {
     if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 

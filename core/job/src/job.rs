@@ -136,7 +136,7 @@ impl Job {
     }
 
     /// The process waits for others.
-    pub fn blocked(&'static self) -> Guard {
+    pub(crate) fn blocked(&'static self) -> Guard {
         Guard::new(&self.gauges.blocked, 1)
     }
 

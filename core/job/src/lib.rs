@@ -9,13 +9,14 @@ mod detect;
 mod job;
 pub mod mpi;
 mod nodes;
+pub mod replay;
 mod secret;
 mod store;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use activity::Guard;
-pub use detect::{Given, Seat, detect};
+pub use detect::{FREE_PORTS, Given, Seat, address, detect};
 pub use job::{ENDED_BY_PEER, Job, Terms};
 pub use secret::Secret;
 

@@ -8,8 +8,9 @@ use memmap2::MmapRaw;
 
 use crate::simd::MAX_LANES;
 
-/// The floats that a thread keeps at most. Pages that are never touched cost nothing.
-const CAPACITY: usize = 1 << 22;
+/// The floats that a thread keeps at most. Pages that are never touched cost nothing. A memory
+/// checker sees the ends of a block only if that is an allocation of its own.
+const CAPACITY: usize = if cfg!(memcheck) { 0 } else { 1 << 22 };
 
 #[derive(Default)]
 struct Stack {
@@ -34,7 +35,11 @@ impl Scratch {
             let Some(memory) =
                 stack.memory.get_or_init(map).as_ref().filter(|_| ends[1] <= CAPACITY)
             else {
-                return Self::Own(vec![0.0; len]);
+                // A panic fails the run, where a failed allocation would end the process.
+                let own = bytemuck::try_zeroed_vec(len);
+                return Self::Own(
+                    own.unwrap_or_else(|()| panic!("out of memory for {len} floats")),
+                );
             };
             stack.top.set(ends[1]);
             stack.borrowers.update(|count| count + 1);

@@ -66,10 +66,10 @@ fn publish(table: &AtomicPtr<*mut c_char>, mut entries: Vec<*mut c_char>) {
 mod tests {
     #[test]
     fn variables_are_set_and_then_restored() {
-        let read = || ["PATH", "GRADLO_ONLY_INSIDE"].map(|name| std::env::var(name).ok());
+        let read = || ["PATH", "SET_ONLY_INSIDE"].map(|name| std::env::var(name).ok());
         let before = read();
         let path = format!("{}:/extra", before[0].as_ref().unwrap());
-        let inside = super::with(&[("PATH", &path), ("GRADLO_ONLY_INSIDE", "1")], read);
+        let inside = super::with(&[("PATH", &path), ("SET_ONLY_INSIDE", "1")], read);
         assert_eq!(inside, [Some(path), Some("1".into())]);
         assert_eq!(read(), before);
     }

@@ -30,3 +30,12 @@ pub use event::Event;
 pub use executable::{Executable, MemoryUse};
 pub use key_values::KeyValues;
 pub use plugin::{Plugin, Value};
+
+/// Hands the heap's free pages back. The compiler leaves many, which large buffers would not reuse.
+pub fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: the call takes no pointers, and locks the allocator.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -77,11 +77,6 @@ impl Plugin {
         crate::recycle::install(std::ptr::from_ref(self.api).addr());
     }
 
-    /// The major and minor version of the C API that the plugin was built for.
-    pub fn api_version(&self) -> (i32, i32) {
-        (self.api.pjrt_api_version.major_version, self.api.pjrt_api_version.minor_version)
-    }
-
     /// Calls the function that takes `args`, and returns them with their outputs filled in.
     ///
     /// # Safety

@@ -233,3 +233,9 @@ impl<More> Loss for (Tensor, More) {
         &self.0
     }
 }
+
+impl<T, R> std::fmt::Debug for Pullback<T, R> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Pullback(..)")
+    }
+}

@@ -3,14 +3,15 @@
 //! Operations are in MLIR's generic form, which changes least between versions.
 
 use std::fmt::{self, Display, Write};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-
 use smallvec::smallvec;
 
 use super::mlir::{list, mlir, quoted};
 use super::{Graph, Site, Suspects, Types, nans};
 use crate::dtype::Scalar;
+use crate::kernel::Entry;
 use crate::mesh::AxisSet;
 use crate::shape::Type;
 use crate::{DType, Mesh, Tensor};
@@ -43,6 +44,7 @@ pub(crate) struct Module {
     pub suspects: Option<Suspects>,
     /// The axes of the collectives that gradlo carries out.
     pub crossed: Vec<AxisSet>,
+    pub kernels: Vec<Arc<Entry>>,
 }
 
 impl Module {
@@ -76,6 +78,7 @@ pub(crate) struct Lowering<'a> {
     /// What the next bridged collective waits for.
     pub turn: Option<Ssa>,
     pub crossed: Vec<AxisSet>,
+    pub kernels: Vec<Arc<Entry>>,
 }
 
 impl Graph {
@@ -98,6 +101,7 @@ impl Graph {
             suspects: Suspects::default(),
             turn: None,
             crossed: Vec::new(),
+            kernels: Vec::new(),
         };
         code.sites.push(self.nodes.first().map_or(super::site(), |node| node.site));
         code.site_indices.insert(code.sites[0], 0);
@@ -135,6 +139,7 @@ impl Graph {
             flops: code.flops,
             suspects: code.first_nan.map(|_| code.suspects),
             crossed: code.crossed,
+            kernels: code.kernels,
         }
     }
 }

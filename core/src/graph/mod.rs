@@ -32,8 +32,8 @@ pub(crate) use replay::{Batch, Mapped};
 pub(crate) use scope::Scope;
 pub(crate) use tape::{Step, Tape};
 pub(crate) use trace::{
-    SiteGuard, Trace, TraceId, Traced, constant_along, input, is_open, is_tracing, mark_summed,
-    scope, site, widen_once,
+    SiteGuard, Trace, TraceId, Traced, constant_along, input, is_open, is_staging, is_tracing,
+    mark_summed, scope, site, widen_once,
 };
 
 use crate::Tensor;
@@ -100,6 +100,45 @@ impl Graph {
             key.push(&(&node.inputs, &node.outputs));
         }
         key
+    }
+
+    /// For each value that is no input, the index of the node that makes it.
+    pub fn producers(&self) -> Vec<Option<usize>> {
+        let mut producers = vec![None; self.types.len()];
+        for (at, node) in self.nodes.iter().enumerate() {
+            node.outputs.iter().for_each(|&value| producers[value] = Some(at));
+        }
+        producers
+    }
+
+    /// Whether any operation is of that kind, here or in a graph that one holds.
+    pub fn holds(&self, is_it: &dyn Fn(&dyn Op) -> bool) -> bool {
+        self.nodes.iter().any(|node| {
+            let mut inner = node.op.nested().into_iter().flat_map(|nested| nested.graphs());
+            is_it(&*node.op) || inner.any(|graph| graph.holds(is_it))
+        })
+    }
+
+    /// For each value, whether it depends on any of the first `count` inputs.
+    pub fn depends_on_first(&self, count: usize) -> Vec<bool> {
+        let mut depends = vec![false; self.types.len()];
+        self.inputs[..count].iter().for_each(|&value| depends[value] = true);
+        for node in &self.nodes {
+            let is_fed = node.inputs.iter().any(|&value| depends[value]);
+            node.outputs.iter().for_each(|&value| depends[value] = is_fed);
+        }
+        depends
+    }
+
+    /// The part of the graph that computes `outputs` from `inputs`, which must suffice.
+    pub fn part(&self, inputs: &[Value], outputs: &[Value]) -> Self {
+        let mut is_given = vec![false; self.types.len()];
+        inputs.iter().for_each(|&value| is_given[value] = true);
+        let nodes = self.nodes.iter().filter(|node| !node.outputs.iter().all(|&at| is_given[at]));
+        let mut nodes: Vec<_> = nodes.cloned().collect();
+        let live = live_values(&nodes, outputs, 0, self.types.len());
+        nodes.retain(|node| node.outputs.iter().any(|&value| live[value]));
+        Self { types: self.types.clone(), nodes, inputs: inputs.into(), outputs: outputs.into() }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Records a graph's operations again, on other tensors or on a batch of them.
 
-use super::{Graph, SiteGuard, Trace, Value, apply, input, live_values};
+use super::{Graph, SiteGuard, Trace, Value, apply, input};
 use crate::Tensor;
 use crate::shape::Dims;
 
@@ -138,35 +138,5 @@ impl Graph {
         };
         let inputs: Vec<_> = self.input_types().zip(marked).map(example).collect();
         self.call_mapped(&inputs, size).iter().map(|output| output.is_mapped).collect()
-    }
-
-    /// Whether any operation is of that kind, here or in a graph that one holds.
-    pub fn holds(&self, is_it: &dyn Fn(&dyn super::Op) -> bool) -> bool {
-        self.nodes.iter().any(|node| {
-            let mut inner = node.op.nested().into_iter().flat_map(|nested| nested.graphs());
-            is_it(&*node.op) || inner.any(|graph| graph.holds(is_it))
-        })
-    }
-
-    /// For each value, whether it depends on any of the first `count` inputs.
-    pub fn depends_on_first(&self, count: usize) -> Vec<bool> {
-        let mut depends = vec![false; self.types.len()];
-        self.inputs[..count].iter().for_each(|&value| depends[value] = true);
-        for node in &self.nodes {
-            let is_fed = node.inputs.iter().any(|&value| depends[value]);
-            node.outputs.iter().for_each(|&value| depends[value] = is_fed);
-        }
-        depends
-    }
-
-    /// The part of the graph that computes `outputs` from `inputs`, which must suffice.
-    pub fn part(&self, inputs: &[Value], outputs: &[Value]) -> Self {
-        let mut is_given = vec![false; self.types.len()];
-        inputs.iter().for_each(|&value| is_given[value] = true);
-        let nodes = self.nodes.iter().filter(|node| !node.outputs.iter().all(|&at| is_given[at]));
-        let mut nodes: Vec<_> = nodes.cloned().collect();
-        let live = live_values(&nodes, outputs, 0, self.types.len());
-        nodes.retain(|node| node.outputs.iter().any(|&value| live[value]));
-        Self { types: self.types.clone(), nodes, inputs: inputs.into(), outputs: outputs.into() }
     }
 }

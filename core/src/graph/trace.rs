@@ -50,6 +50,11 @@ pub(crate) fn is_tracing() -> bool {
     STACK.with_borrow(|stack| !stack.is_empty())
 }
 
+/// Whether a graph is being recorded that will serve many calls.
+pub(crate) fn is_staging() -> bool {
+    STACK.with_borrow(|stack| stack.last().is_some_and(|recorder| recorder.staged))
+}
+
 pub(crate) fn is_open(id: TraceId) -> bool {
     STACK.with_borrow(|stack| stack.iter().any(|recorder| recorder.id == id))
 }

@@ -20,9 +20,10 @@ pub(super) struct Function<'f> {
     body: Box<Body<'f>>,
     layout: Option<Box<dyn Layout>>,
     /// Where it was made.
-    site: Site,
+    pub site: Site,
     entries: Cache<Arc<Entry>>,
     history: Mutex<History>,
+    pub warns: bool,
 }
 
 #[derive(Default)]
@@ -41,10 +42,17 @@ struct Entry {
 
 impl<'f> Function<'f> {
     pub fn new(body: Box<Body<'f>>, layout: Option<Box<dyn Layout>>, site: Site) -> Self {
-        Self { body, layout, site, entries: Cache::new(CAPACITY), history: Mutex::default() }
+        Self {
+            body,
+            layout,
+            site,
+            entries: Cache::new(CAPACITY),
+            history: Mutex::default(),
+            warns: true,
+        }
     }
 
-    fn name(&self) -> &'static str {
+    pub fn name(&self) -> &'static str {
         self.layout.as_ref().map_or("jit", |layout| layout.name())
     }
 
@@ -76,7 +84,7 @@ impl<'f> Function<'f> {
     fn check_outermost(&self) -> Result<()> {
         match graph::is_tracing() {
             true => Err(Error::usage(
-                "this cannot be done inside another transformation: do it outside",
+                "`compile` and `stablehlo` cannot be done inside another transformation: do it outside",
             )),
             false => Ok(()),
         }
@@ -169,7 +177,7 @@ impl<'f> Function<'f> {
             false => "find_nans has been turned on or off".into(),
         });
         *last = Some((outline, finds_nans));
-        if let Some(reason) = reason.as_ref().filter(|_| *count == WARN_AT) {
+        if let Some(reason) = reason.as_ref().filter(|_| self.warns && *count == WARN_AT) {
             eprintln!(
                 "gradlo: the {} at {} has been traced {WARN_AT} times, last because {reason}. \
                  Keep shapes fixed, and pass what changes as a tensor argument",

@@ -64,6 +64,7 @@ pub type Jit<'f, F> = Compiled<'f, <F as Signature>::Arguments, <F as Signature>
 ///   nothing, so [placeholders](crate::Tensor::placeholder) will do.
 /// - `stablehlo(…) -> Result<String>` gives the program's text, with the source line of each
 ///   operation.
+#[must_use]
 pub struct Compiled<'f, A, R> {
     function: Function<'f>,
     signature: PhantomData<fn(A) -> R>,
@@ -115,8 +116,16 @@ impl<'f, A, R> Compiled<'f, A, R> {
         self.function.history().reason.clone()
     }
 
+    /// For a function that is meant to be traced for many shapes.
+    #[doc(hidden)]
+    pub fn without_warning(mut self) -> Self {
+        self.function.warns = false;
+        self
+    }
+
     /// Compiles a function to run on many devices, as `layout` says.
     #[track_caller]
+    #[doc(hidden)]
     pub fn with_layout(layout: impl Layout, function: impl Traceable<A, R> + 'f) -> Self {
         Self::new(function, Some(Box::new(layout)))
     }
@@ -146,5 +155,11 @@ impl Argument<'_> {
             Self::Owned(tree) | Self::Shared(tree) => *tree,
             Self::Mutable(tree) => *tree,
         }
+    }
+}
+
+impl<A, R> std::fmt::Debug for Compiled<'_, A, R> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "the {} at {}", self.function.name(), self.function.site)
     }
 }

@@ -91,3 +91,16 @@ impl Split {
         Self::Named { is_batch, is_whole_inside, cuts, stored_over }
     }
 }
+
+impl std::fmt::Debug for Spec {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(
+            f,
+            "Spec(batch: {}, split: {:?}, fully sharded: {:?}, by path: {})",
+            self.is_batch,
+            self.cuts,
+            self.stored_over,
+            self.by_leaf.is_some()
+        )
+    }
+}

@@ -124,3 +124,9 @@ fn check<T: Element>(found: ElementType, what: std::fmt::Arguments) {
     let name = || format!("{found:?}").to_lowercase().replace('s', "i");
     assert!(found == T::DTYPE.pjrt(), "{what} holds {}, not {}", name(), T::DTYPE);
 }
+
+impl std::fmt::Debug for KernelCall<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "KernelCall{}", self.describe())
+    }
+}

@@ -1,80 +1,22 @@
-//! Rust functions that programs call on the CPU: gradlo's own kernels, and those of users.
-//!
-//! All go through one handler of XLA's foreign interface. A program names a kernel by a number that
-//! follows from its name and settings, so an executable from the disk finds it again once the
-//! program has been lowered.
+//! Lowers calls of Rust functions on the CPU: gradlo's own kernels, and those of users.
 
 mod call;
 mod custom;
+mod registry;
 
-use std::any::TypeId;
 use std::hash::Hash;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{LazyLock, PoisonError, RwLock};
+use std::sync::Arc;
 
 pub use call::KernelCall;
 pub use custom::Kernel;
 pub(crate) use custom::is_users;
-use gradlo_pjrt::ffi::{Call, Handler, panic_message};
-use rustc_hash::FxHashMap;
+use gradlo_pjrt::ffi::Handler;
+use registry::register;
+pub(crate) use registry::{Door, Entry};
 
 use crate::DType;
-use crate::cache::Key;
 use crate::graph::{Lowering, Ssa, Target, list, quoted};
-use crate::profile::{Kind, Timed};
 use crate::shape::Type;
-
-struct Entry {
-    name: String,
-    /// The type and the bytes of the settings.
-    key: (TypeId, Box<[u8]>),
-    is_blocking: bool,
-    run: Box<dyn Fn(&mut KernelCall) + Send + Sync>,
-}
-
-/// Entries stay, since a run may outlive everything else that knows of its program.
-static ENTRIES: LazyLock<RwLock<FxHashMap<u64, &'static Entry>>> = LazyLock::new(RwLock::default);
-
-fn register<S: Hash + Send + Sync + 'static>(
-    (name, is_blocking): (&str, bool),
-    settings: S,
-    run: fn(&S, &mut KernelCall),
-) -> u64 {
-    let mut bytes = Key::default();
-    bytes.push(&(name, &settings));
-    let mut id = xxhash_rust::xxh3::xxh3_64(bytes.as_bytes()) >> 2;
-    let key = (TypeId::of::<S>(), bytes.as_bytes().into());
-    let mut entries = ENTRIES.write().unwrap_or_else(PoisonError::into_inner);
-    while entries.get(&id).is_some_and(|other| other.key != key) {
-        id += 1;
-    }
-    entries.entry(id).or_insert_with(|| {
-        let run = Box::new(move |call: &mut KernelCall| run(&settings, call));
-        Box::leak(Box::new(Entry { name: name.into(), key, is_blocking, run }))
-    });
-    id
-}
-
-/// The one handler.
-pub(crate) struct Door;
-
-impl Handler for Door {
-    const NAME: &'static str = "gradlo";
-
-    fn run(call: Call<'_>) -> Result<(), String> {
-        let (id, pool) = (call.attribute("id") as u64, call.pool());
-        let entry = ENTRIES.read().unwrap_or_else(PoisonError::into_inner)[&id];
-        let start = |task| pool.start(task);
-        let mut call =
-            KernelCall::new(call, gradlo_kernels::Threads::new(gradlo_kernels::cores(), &start));
-        let label = || format!("{}{}", entry.name, call.describe());
-        let _timed = (!entry.is_blocking).then(|| Timed::start(Kind::Kernel, label));
-        catch_unwind(AssertUnwindSafe(|| (entry.run)(&mut call))).map_err(|panic| {
-            format!("the kernel {} panicked: {}", entry.name, panic_message(&*panic))
-        })?;
-        call.outcome()
-    }
-}
 
 impl Target {
     /// Whether gradlo's kernels serve such floats.
@@ -106,7 +48,7 @@ impl Lowering<'_> {
         results: &[Type],
         run: fn(&S, &mut KernelCall),
     ) -> Vec<Ssa> {
-        let (id, ballast) = (register((name, false), settings, run), self.ballast(inputs));
+        let (entry, ballast) = (register((name, false), settings, run), self.ballast(inputs));
         let aliases = places.iter().enumerate().filter_map(|(result, input)| {
             let result = if results.len() > 1 { vec![result] } else { Vec::new() };
             Some(format!(
@@ -119,7 +61,7 @@ impl Lowering<'_> {
             Vec::from_iter(inputs.iter().copied().chain(&ballast)),
             format!("output_operand_aliases = [{}]", list(aliases)),
         );
-        self.call((id, name, inputs.len()), &all, results, &more)
+        self.call((entry, name, inputs.len()), &all, results, &more)
     }
 
     /// As [`Self::kernel`], for one that waits for other devices, and must not be dropped.
@@ -195,11 +137,12 @@ impl Lowering<'_> {
     /// The kernel sees the first `count` inputs. Its name is for those who read the program.
     fn call(
         &mut self,
-        (id, name, count): (u64, &str, usize),
+        ((id, entry), name, count): ((u64, Arc<Entry>), &str, usize),
         inputs: &[&Ssa],
         results: &[Type],
         more: &str,
     ) -> Vec<Ssa> {
+        self.kernels.push(entry);
         let row_major = |ty: &Type| {
             let (order, rank) = (list((0..ty.rank()).rev()).to_string(), ty.rank());
             format!("dense<[{order}]> : tensor<{rank}xindex>")

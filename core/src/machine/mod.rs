@@ -5,6 +5,8 @@ pub mod tpu;
 
 use std::path::{Path, PathBuf};
 
+pub use crate::runtime::chosen_platform;
+
 /// Where `/dev`, `/sys`, `/proc/driver` and libtpu's files in `/tmp` are looked for. Tests of
 /// launchers give a stand-in, in `GRADLO_SYSTEM_ROOT`.
 pub fn root() -> PathBuf {
@@ -12,6 +14,11 @@ pub fn root() -> PathBuf {
         .filter(|root| !root.is_empty())
         .unwrap_or("/".into())
         .into()
+}
+
+/// The value of an environment variable.
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {

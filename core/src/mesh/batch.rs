@@ -17,11 +17,13 @@ impl Mesh {
     }
 
     /// Whether the axis of that name splits a batch.
+    #[doc(hidden)]
     pub fn splits_batch(&self, axis: &str) -> bool {
         self.axis(axis).is_ok_and(|axis| (axis - self.batch_axes()).is_empty())
     }
 
     /// The number of parts that a batch is split into.
+    #[doc(hidden)]
     pub fn batch_parts(&self) -> usize {
         self.count(self.batch_axes())
     }
@@ -74,10 +76,7 @@ impl Mesh {
     pub fn local_rows(&self, len: usize) -> Result<Vec<usize>> {
         let (rows, parts) = (Sharding::rows(self), self.batch_parts());
         if !len.is_multiple_of(parts) {
-            return Err(Error::usage(format!(
-                "a batch of {len} does not divide among {parts} devices. Use a multiple of \
-                 {parts}, or pad it and mask the padding"
-            )));
+            return Err(Sharding::undivided(0, [len, parts], ""));
         }
         let of_part =
             |part: usize| -> Range<usize> { part * (len / parts)..(part + 1) * (len / parts) };

@@ -50,8 +50,7 @@ impl Mesh {
         Self::of(devices, axes)
     }
 
-    /// Lays the first of `devices` out along `axes`, the last axis fastest. Devices that the axes
-    /// have no room for stay unused.
+    /// Lays all `devices` out along `axes`, the last axis fastest.
     pub fn new(devices: &[Device], axes: &[(&str, usize)]) -> Result<Self> {
         let refuse = |why: String| Err(Error::usage(format!("the mesh {axes:?} {why}")));
         let size = axes.iter().fold(1usize, |size, axis| size.saturating_mul(axis.1));
@@ -61,9 +60,15 @@ impl Mesh {
         if let Some((name, _)) = first_repeat(axes, |a, b| a.0 == b.0) {
             return refuse(format!("has two axes named {name:?}"));
         }
-        let Some(devices) = devices.get(..size) else {
+        if devices.len() < size {
             return refuse(Runtime::get()?.shortage(size, devices.len()));
-        };
+        }
+        if devices.len() > size {
+            return refuse(format!(
+                "uses {size} of the {} devices. To leave the others idle, pass &devices[..{size}]",
+                devices.len()
+            ));
+        }
         if let Some(device) = first_repeat(devices, Device::eq) {
             return refuse(format!("has the device {device} twice"));
         }

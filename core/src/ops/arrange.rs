@@ -1,5 +1,7 @@
 //! Stacking, splitting, repeating and rolling, written in slices, joins and broadcasts.
 
+use std::borrow::Borrow;
+
 use super::axes::new_axis;
 use crate::Tensor;
 use crate::error::{OrPanic, ensure};
@@ -15,8 +17,9 @@ impl Tensor {
     /// assert_eq!(Tensor::stack(&[Tensor::zeros([3]), Tensor::ones([3])], -1).shape(), [3, 2]);
     /// ```
     #[track_caller]
-    pub fn stack<'a>(parts: impl IntoIterator<Item = &'a Tensor>, axis: isize) -> Self {
-        let parts: Vec<_> = parts.into_iter().collect();
+    pub fn stack(parts: impl IntoIterator<Item: Borrow<Self>>, axis: isize) -> Self {
+        let parts = Vec::from_iter(parts);
+        let parts: Vec<&Self> = parts.iter().map(Borrow::borrow).collect();
         let axis = check_stack(&parts, axis).or_panic("stack");
         fused!({
             let mut expanded = Vec::new();
@@ -56,6 +59,7 @@ impl Tensor {
     }
 
     /// Repeats each entry along `axis`, so that `[1, 2]` twice is `[1, 1, 2, 2]`.
+    #[must_use]
     #[track_caller]
     pub fn repeat(&self, times: usize, axis: isize) -> Self {
         let axis = self.ty().axis(axis).or_panic("repeat");
@@ -69,6 +73,7 @@ impl Tensor {
 
     /// Repeats the whole tensor along its last axes, so that `[1, 2]` twice is `[1, 2, 1, 2]`.
     /// More counts than axes add axes in front.
+    #[must_use]
     #[track_caller]
     pub fn tile(&self, times: impl AsRef<[usize]>) -> Self {
         let rank = self.ndim().max(times.as_ref().len());
@@ -88,6 +93,7 @@ impl Tensor {
 
     /// Moves the entries along `axis` by `shift` places. Those that pass one end come in at the
     /// other.
+    #[must_use]
     #[track_caller]
     pub fn roll(&self, shift: isize, axis: isize) -> Self {
         let at = self.ty().axis(axis).or_panic("roll");
@@ -98,6 +104,7 @@ impl Tensor {
 
     /// Each entry along `axis` less the one before it, so there is one entry fewer. Booleans give
     /// whether they differ.
+    #[must_use]
     #[track_caller]
     pub fn diff(&self, axis: isize) -> Self {
         let at = self.ty().axis(axis).or_panic("diff");

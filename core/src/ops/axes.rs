@@ -6,6 +6,7 @@ use crate::shape::{Axes, Dims, Type};
 
 impl Tensor {
     /// The same elements along one axis.
+    #[must_use]
     #[track_caller]
     pub fn flatten(&self) -> Self {
         self.reshaped(&[self.size()])
@@ -17,12 +18,14 @@ impl Tensor {
     /// # use gradlo::prelude::*;
     /// assert_eq!(Tensor::zeros([2, 3]).expand_dims(-1).shape(), [2, 3, 1]);
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn expand_dims(&self, axis: isize) -> Self {
         self.expanded(new_axis(self.ty(), axis).or_panic("expand_dims"))
     }
 
     /// Drops axes of size 1.
+    #[must_use]
     #[track_caller]
     pub fn squeeze(&self, axes: impl Axes) -> Self {
         self.reshaped(&squeezed(self.ty(), axes.axes()).or_panic("squeeze"))
@@ -34,6 +37,7 @@ impl Tensor {
     /// # use gradlo::prelude::*;
     /// assert_eq!(Tensor::zeros([8, 3, 32, 32]).moveaxis(1, -1).shape(), [8, 32, 32, 3]);
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn moveaxis(&self, from: isize, to: isize) -> Self {
         let ty = self.ty();
@@ -41,6 +45,7 @@ impl Tensor {
     }
 
     /// Exchanges two axes.
+    #[must_use]
     #[track_caller]
     pub fn swapaxes(&self, a: isize, b: isize) -> Self {
         let mut order: Dims = (0..self.ndim()).collect();
@@ -49,6 +54,7 @@ impl Tensor {
     }
 
     /// Exchanges the last two axes.
+    #[must_use]
     #[track_caller]
     pub fn matrix_transpose(&self) -> Self {
         self.ty().check_matrix().or_panic("matrix_transpose");

@@ -15,6 +15,7 @@ macro_rules! functions {
         $(|$d:pat_param, $a:pat_param, $b:pat_param, $y:pat_param| $tangent:expr),*;)*) => {
         impl Tensor {$(
             $(#[$doc])*
+            #[must_use]
             #[track_caller]
             pub fn $name(&self, $other: impl Operand) -> Self {
                 let function = Function {
@@ -148,6 +149,7 @@ impl Tensor {
     /// assert_eq!(Tensor::arange(5).clip(1, 3).to_vec::<i32>()?, [1, 1, 2, 3, 3]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn clip(&self, min: impl Operand, max: impl Operand) -> Self {
         fused!(self.maximum(min).minimum(max))

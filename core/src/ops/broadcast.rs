@@ -9,6 +9,7 @@ use crate::shape::{Dims, Type};
 impl Tensor {
     /// Repeats the tensor to fill `shape`. Counted from the last axis, each of its sizes must be
     /// that of `shape` or 1.
+    #[must_use]
     #[track_caller]
     pub fn broadcast_to(&self, shape: impl AsRef<[usize]>) -> Self {
         let shape = shape.as_ref();

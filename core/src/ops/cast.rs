@@ -13,6 +13,7 @@ impl Tensor {
     /// assert_eq!(Tensor::new([1.9f32, -1.9]).cast(DType::I32).to_vec::<i32>()?, [1, -1]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Self {
         if dtype == self.dtype() { self.clone() } else { bind(Cast(dtype), &[self]) }

@@ -33,6 +33,7 @@ pub trait Collectives: Tree + Sized {
     /// A constant is summed over all axes, so the sum of 1 is the number of devices; if some do not
     /// split the batch, name the axis. Any other value that is the same on all devices is a
     /// mistake: it has probably been summed already.
+    #[must_use]
     #[track_caller]
     fn psum(&self) -> Self {
         reduce(self, Collective::Sum, None)
@@ -40,6 +41,7 @@ pub trait Collectives: Tree + Sized {
 
     /// The mean over the mesh axes along which devices hold different values. A value that is the
     /// same on all devices is left as it is. Integers and booleans that differ give f32.
+    #[must_use]
     #[track_caller]
     fn pmean(&self) -> Self {
         reduce(self, Collective::Mean, None)
@@ -47,36 +49,42 @@ pub trait Collectives: Tree + Sized {
 
     /// The largest over the mesh axes along which devices hold different values, or NaN if there is
     /// one. Ties share the gradient equally.
+    #[must_use]
     #[track_caller]
     fn pmax(&self) -> Self {
         reduce(self, Collective::Max, None)
     }
 
     /// As [`pmax`](Self::pmax), with the smallest.
+    #[must_use]
     #[track_caller]
     fn pmin(&self) -> Self {
         reduce(self, Collective::Min, None)
     }
 
     /// As [`psum`](Self::psum), over one axis of the mesh.
+    #[must_use]
     #[track_caller]
     fn psum_over(&self, axis: &str) -> Self {
         reduce(self, Collective::Sum, Some(axis))
     }
 
     /// As [`pmean`](Self::pmean), over one axis of the mesh.
+    #[must_use]
     #[track_caller]
     fn pmean_over(&self, axis: &str) -> Self {
         reduce(self, Collective::Mean, Some(axis))
     }
 
     /// As [`pmax`](Self::pmax), over one axis of the mesh.
+    #[must_use]
     #[track_caller]
     fn pmax_over(&self, axis: &str) -> Self {
         reduce(self, Collective::Max, Some(axis))
     }
 
     /// As [`pmin`](Self::pmin), over one axis of the mesh.
+    #[must_use]
     #[track_caller]
     fn pmin_over(&self, axis: &str) -> Self {
         reduce(self, Collective::Min, Some(axis))

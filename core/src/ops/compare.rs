@@ -10,6 +10,7 @@ macro_rules! comparisons {
     ($($name:ident: $symbol:literal, $direction:literal;)*) => {
         impl Tensor {$(
             #[doc = concat!("`self ", $symbol, " other` for each element, with broadcasting.")]
+            #[must_use]
             #[track_caller]
             pub fn $name(&self, other: impl Operand) -> Self {
                 binary(Compare { name: stringify!($name), direction: $direction }, self, &other)
@@ -37,6 +38,7 @@ impl Tensor {
     /// assert_eq!(x.less(0).select(-&x, 0.0).to_vec::<f32>()?, [1.0, 0.0]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn select(&self, on_true: impl Operand, on_false: impl Operand) -> Self {
         let [on_true, on_false] = pair(&on_true, &on_false).or_panic("select");

@@ -5,7 +5,7 @@
 
 use super::add_tangents;
 use super::fusion::{Finish, Finishing};
-use super::window::{MAX_EXTENT, Padding, count_windows, in_three};
+use super::padding::{MAX_EXTENT, Padding, count_windows, in_three};
 use crate::error::{OrPanic, ensure};
 use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, array, bind, list, nonlinear, table};
 use crate::shape::{Dims, Type};
@@ -73,6 +73,7 @@ impl Tensor {
     /// let features = images.conv(&kernel, &ConvOptions::default().stride(2).padding(Padding::Same));
     /// assert_eq!(features.shape(), [8, 16, 16, 16]);
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn conv(&self, kernel: &Self, options: &ConvOptions) -> Self {
         bind(
@@ -84,6 +85,7 @@ impl Tensor {
     /// The transpose of [`Tensor::conv`] with the same kernel and options, from the shape of its
     /// result to that of its input. So the kernel is `[window…, out / groups, in]`, and with
     /// [`Padding::Same`] each spatial size is multiplied by the stride.
+    #[must_use]
     #[track_caller]
     pub fn conv_transpose(&self, kernel: &Self, options: &ConvOptions) -> Self {
         let op = Convolution::new(self.ty(), kernel.ty(), options, INPUT);
@@ -304,10 +306,7 @@ impl Primitive for Convolution {
         if inputs.iter().any(|input| input.ty.len() == 0) {
             return code.zeros(result);
         }
-        if self.has_kernel(&inputs[0].ty, result)
-            && let Some(mut made) =
-                self.finished(code, Finish::default(), inputs, std::slice::from_ref(result))
-        {
+        if let Some(mut made) = self.own_kernel(code, inputs, result) {
             return made.remove(0);
         }
         code.flops += 2.0 * self.work() as f64;

@@ -17,24 +17,28 @@ impl Tensor {
     /// assert_eq!(Tensor::new([1, 2, 3]).cumsum(0).to_vec::<i32>()?, [1, 3, 6]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn cumsum(&self, axis: isize) -> Self {
         fused!(self.to_summable().accumulated("cumsum", Reduction::Sum, axis))
     }
 
     /// As [`Tensor::cumsum`], with products.
+    #[must_use]
     #[track_caller]
     pub fn cumprod(&self, axis: isize) -> Self {
         fused!(self.to_summable().accumulated("cumprod", Reduction::Product, axis))
     }
 
     /// The largest of each element and all before it along `axis`. Ties share the gradient.
+    #[must_use]
     #[track_caller]
     pub fn cummax(&self, axis: isize) -> Self {
         self.accumulated("cummax", Reduction::Max, axis)
     }
 
     /// The smallest of each element and all before it along `axis`. Ties share the gradient.
+    #[must_use]
     #[track_caller]
     pub fn cummin(&self, axis: isize) -> Self {
         self.accumulated("cummin", Reduction::Min, axis)

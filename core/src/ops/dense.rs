@@ -109,8 +109,7 @@ impl Composite for Dense {
     }
 
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], results: &[Type]) -> Option<Vec<Ssa>> {
-        let wins = self.has_kernel(&inputs[0].ty, &results[0]);
-        wins.then(|| self.finished(code, self.own_finish(), inputs, results))?
+        self.own_kernel(code, inputs, &results[0])
     }
 }
 

@@ -33,6 +33,7 @@ pub fn einsum<'a>(formula: &str, operands: impl IntoIterator<Item = &'a Tensor>)
 impl Tensor {
     /// The sum of products over the pairs of `axes` of this tensor and `other_axes` of `other`. The
     /// result has the other axes of this tensor, and then those of `other`.
+    #[must_use]
     #[track_caller]
     pub fn tensordot(
         &self,

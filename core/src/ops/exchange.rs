@@ -19,6 +19,7 @@ impl Tensor {
     /// assert_eq!(reverse.call(Tensor::arange(4))?.to_vec::<i32>()?, [3, 2, 1, 0]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn all_gather(&self, over: &str, axis: isize) -> Self {
         let axes = named_axis(over).or_panic("all_gather");
@@ -27,6 +28,7 @@ impl Tensor {
 
     /// The sum over the devices along the mesh axis `over`, of which each keeps only its own part
     /// along `axis`. It has the dtype of [`Tensor::sum`].
+    #[must_use]
     #[track_caller]
     pub fn psum_scatter(&self, over: &str, axis: isize) -> Self {
         const NAME: &str = "psum_scatter";
@@ -37,6 +39,7 @@ impl Tensor {
 
     /// Cuts `split` into one part for each device along the mesh axis `over`, sends each its part,
     /// and joins those that arrive along `concat`.
+    #[must_use]
     #[track_caller]
     pub fn all_to_all(&self, over: &str, split: isize, concat: isize) -> Self {
         const NAME: &str = "all_to_all";
@@ -47,6 +50,7 @@ impl Tensor {
 
     /// Sends the tensor between devices along the mesh axis `over`, for each pair of positions
     /// `(from, to)`. No position may send or receive twice. One that receives nothing gets zeros.
+    #[must_use]
     #[track_caller]
     pub fn ppermute(&self, over: &str, pairs: impl IntoIterator<Item = (usize, usize)>) -> Self {
         let axes = named_axis(over).or_panic("ppermute");
@@ -228,7 +232,7 @@ impl Primitive for Exchange {
                 let len = inputs[0].ty().shape[axis];
                 let start =
                     device_index(self.axes).cast(crate::DType::I64) * super::Fixed(len as u64);
-                cotangent.dynamic_slice(axis as isize, &start, len)
+                cotangent.dynamic_slice(&start, len, axis as isize)
             }
             Kind::SumScatter(axis) => send(Kind::Gather(axis)).widen(self.axes),
             Kind::AllToAll { split, concat } => {

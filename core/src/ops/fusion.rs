@@ -62,6 +62,12 @@ pub(super) trait Finishing {
         inputs: &[&Ssa],
         results: &[Type],
     ) -> Option<Vec<Ssa>>;
+
+    /// Emits the kernel without further steps, if it is used at these sizes.
+    fn own_kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Vec<Ssa>> {
+        self.has_kernel(&inputs[0].ty, result)
+            .then(|| self.finished(code, self.own_finish(), inputs, std::slice::from_ref(result)))?
+    }
 }
 
 fn finishing(op: &dyn Op) -> Option<&dyn Finishing> {
@@ -83,7 +89,7 @@ impl Graph {
         used.for_each(|&value| uses[value] += 1);
 
         // A kernel moves to the place of the last node that it takes in.
-        let mut producers = vec![None; self.types.len()];
+        let producers = self.producers();
         let mut nodes: Vec<Option<(Node, Option<Finish>)>> = Vec::with_capacity(self.nodes.len());
         for node in std::mem::take(&mut self.nodes) {
             let producer = |value: Value| nodes.get::<usize>(producers[value]?)?.as_ref();
@@ -117,7 +123,6 @@ impl Graph {
                     (node, finish)
                 }
             };
-            entry.0.outputs.iter().for_each(|&value| producers[value] = Some(nodes.len()));
             nodes.push(Some(entry));
         }
         self.nodes = nodes

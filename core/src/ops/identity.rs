@@ -6,6 +6,7 @@ use crate::shape::Type;
 
 impl Tensor {
     /// The same values, which derivatives treat as a constant.
+    #[must_use]
     #[track_caller]
     pub fn stop_gradient(&self) -> Self {
         if graph::is_tracing() {

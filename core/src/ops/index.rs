@@ -36,6 +36,7 @@ impl Tensor {
     /// assert_eq!(x.slice((&Tensor::new([0, 2]), &Tensor::new([3, 0]))).to_vec::<i32>()?, [3, 8]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn slice(&self, indices: impl Indices) -> Self {
         let plan = Plan::new(self.ty(), &indices).or_panic("slice");
@@ -287,7 +288,7 @@ impl Plan {
     }
 
     fn view_of(&self, x: &Tensor) -> Tensor {
-        x.picked(self.spans.clone()).flipped(self.reversed.clone()).reshaped(&self.view)
+        x.picked_anywhere(self.spans.clone()).flipped(self.reversed.clone()).reshaped(&self.view)
     }
 
     fn positions(&self) -> (Windows, Tensor) {
@@ -315,7 +316,7 @@ impl Plan {
                 Some(at) => {
                     (position(&self.tensors[at], span.len).cast(DType::I64).reshaped(&[]), 1)
                 }
-                None => (super::constant(Scalar::of(span.start as i64)), span.len),
+                None => (Tensor::new(span.start as i64), span.len),
             };
         let (starts, sizes): (Vec<_>, Dims) = self.spans.iter().enumerate().map(along).unzip();
         let block = values.reshaped(&sizes).flipped(self.reversed.clone());
@@ -381,4 +382,10 @@ fn range(ty: &Type, axis: usize, bounds: [Bound<i128>; 2], step: isize) -> Resul
     let len = (end - start).div_ceil(step.unsigned_abs());
     let span = Span { start, len, step: if len > 1 { step.unsigned_abs() } else { 1 } };
     Ok(if step > 0 { span } else { Span { start: start + end - span.end(), ..span } })
+}
+
+impl std::fmt::Debug for At<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "At({:?} of {})", self.plan.shape(), self.tensor.ty())
+    }
 }

@@ -18,6 +18,7 @@ impl Tensor {
     /// assert_eq!(product.to_vec::<i32>()?, [21, 43]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Self {
         let batch = check(self.ty(), other.ty()).or_panic("matmul");

@@ -20,6 +20,7 @@ impl Tensor {
     /// assert_eq!(causal.to_vec::<bool>()?, [true, false, true, true]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn tril(&self, offset: isize) -> Self {
         self.ty().check_matrix().or_panic("tril");
@@ -27,6 +28,7 @@ impl Tensor {
     }
 
     /// As [`Tensor::tril`], and zeros all below the diagonal.
+    #[must_use]
     #[track_caller]
     pub fn triu(&self, offset: isize) -> Self {
         self.ty().check_matrix().or_panic("triu");
@@ -46,6 +48,7 @@ impl Tensor {
     }
 
     /// A diagonal of the last two axes, as [`Tensor::tril`] counts them, in the place of those.
+    #[must_use]
     #[track_caller]
     pub fn diagonal(&self, offset: isize) -> Self {
         self.ty().check_matrix().or_panic("diagonal");
@@ -60,11 +63,12 @@ impl Tensor {
     }
 
     /// Square matrices with the last axis as their diagonal, and zeros elsewhere.
+    #[must_use]
     #[track_caller]
-    pub fn diag(&self) -> Self {
-        let axis = self.ty().axis(-1).or_panic("diag");
+    pub fn diag_embed(&self) -> Self {
+        let axis = self.ty().axis(-1).or_panic("diag_embed");
         let shape = [self.shape(), &self.shape()[axis..]].concat();
-        self.ty().with_shape(&shape).check_limits().or_panic("diag");
+        self.ty().with_shape(&shape).check_limits().or_panic("diag_embed");
         fused!({
             let square = self.broadcast_from_start(&shape);
             square.masked(&square.diagonals().equal(Fixed(0)))
@@ -72,6 +76,7 @@ impl Tensor {
     }
 
     /// The sum of the main diagonal of the last two axes.
+    #[must_use]
     #[track_caller]
     pub fn trace(&self) -> Self {
         self.ty().check_matrix().or_panic("trace");
@@ -79,6 +84,7 @@ impl Tensor {
     }
 
     /// The products of all pairs of elements of two vectors, from `[m]` and `[n]` to `[m, n]`.
+    #[must_use]
     #[track_caller]
     pub fn outer(&self, other: &Self) -> Self {
         let (a, b) = (self.ty(), other.ty());
@@ -88,6 +94,7 @@ impl Tensor {
     }
 
     /// The dot products of the vectors along the last axis. The other axes broadcast.
+    #[must_use]
     #[track_caller]
     pub fn vecdot(&self, other: &Self) -> Self {
         check_vectors(self.ty(), other.ty()).or_panic("vecdot");
@@ -98,6 +105,7 @@ impl Tensor {
     }
 
     /// The cross products of the vectors of 3 along the last axis. The other axes broadcast.
+    #[must_use]
     #[track_caller]
     pub fn cross(&self, other: &Self) -> Self {
         let len = check_vectors(self.ty(), other.ty()).or_panic("cross");

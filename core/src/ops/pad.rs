@@ -30,6 +30,7 @@ impl Tensor {
     /// assert_eq!(Tensor::new([7, 8]).pad([(1, 2)], 0).to_vec::<i32>()?, [0, 7, 8, 0, 0]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn pad(&self, widths: impl AsRef<[(usize, usize)]>, value: impl Operand) -> Self {
         let widths = widths.as_ref();
@@ -43,6 +44,7 @@ impl Tensor {
     }
 
     /// As [`Tensor::pad`], with the tensor's own elements.
+    #[must_use]
     #[track_caller]
     pub fn pad_with(&self, widths: impl AsRef<[(usize, usize)]>, mode: PadMode) -> Self {
         let widths = widths.as_ref();

@@ -44,7 +44,7 @@ impl Tensor {
         let (whole, axis) = to_cut(self, axis);
         let len = whole.shape()[axis] / scope.mesh.count(over);
         let start = device_index(over).cast(crate::DType::I64) * Fixed(len as u64);
-        whole.dynamic_slice(axis as isize, &start, len)
+        whole.dynamic_slice(&start, len, axis as isize)
     }
 }
 
@@ -65,9 +65,8 @@ impl Graph {
             scope,
             wholes: vec![None; len],
             parts: vec![None; len],
-            producers: vec![None; len],
+            producers: self.producers(),
         };
-        self.nodes.iter().for_each(|node| replay.producers[node.outputs[0]] = Some(node));
         for (at, &value) in self.inputs.iter().enumerate() {
             let ty = &self.types[value];
             let Some(cut @ (axis, over)) = inputs.get(at).copied().flatten() else {
@@ -109,7 +108,7 @@ struct Replay<'a> {
     scope: Rc<Scope>,
     wholes: Vec<Option<Tensor>>,
     parts: Vec<Option<(Cut, Tensor)>>,
-    producers: Vec<Option<&'a Node>>,
+    producers: Vec<Option<usize>>,
 }
 
 impl Replay<'_> {
@@ -133,7 +132,7 @@ impl Replay<'_> {
     /// examples the factors of a weight's gradient are smaller than it is, so a CPU gathers
     /// those.
     fn part_from_factors(&mut self, value: Value, (axis, over): Cut) -> Option<Tensor> {
-        let (node, mesh) = (self.producers[value]?, &self.scope.mesh);
+        let (node, mesh) = (&self.graph.nodes[self.producers[value]?], &self.scope.mesh);
         let product = node.op.downcast::<Whole<Dense>>().filter(|op| op.0.form == Form::Left)?;
         let [a, b] = [0, 1].map(|at| self.graph.types[node.inputs[at]].len());
         let is_smaller = (a + b) * mesh.count(over) < self.graph.types[value].len();

@@ -15,12 +15,14 @@ macro_rules! reductions {
     ($($(#[$doc:meta])* $all:ident, $along:ident: |$x:ident, $axes:ident| $body:expr;)*) => {
         impl Tensor {$(
             $(#[$doc])*
+            #[must_use]
             #[track_caller]
             pub fn $all(&self) -> Self {
                 self.$along(&Vec::from_iter(0..self.ndim() as isize)[..])
             }
 
             #[doc = concat!("As [`Tensor::", stringify!($all), "`], along some axes.")]
+            #[must_use]
             #[track_caller]
             pub fn $along(&self, axes: impl Axes) -> Self {
                 let mut resolved = self.ty().axes(axes.axes()).or_panic(stringify!($all));

@@ -13,6 +13,7 @@ impl Tensor {
     /// assert_eq!(Tensor::new([-1.0f32, 2.0]).relu().to_vec::<f32>()?, [0.0, 2.0]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn relu(&self) -> Self {
         bind(Relu, &[self])

@@ -8,19 +8,23 @@ use crate::tensor::Data;
 
 /// The shape that [`Tensor::reshape`] takes: an array, slice, vector or tuple of integers, of which
 /// one may be -1. `()` is the shape of a scalar.
-pub trait Sizes {
+pub trait Sizes: ToSizes {}
+
+impl<T: ToSizes> Sizes for T {}
+
+pub trait ToSizes {
     /// The sizes, in a type that holds any of them.
     fn sizes(&self) -> Vec<i128>;
 }
 
 macro_rules! sizes {
     ($($integer:ty),*; $(($($name:ident $index:tt),*)),*) => {
-        $(impl Sizes for $integer {
+        $(impl ToSizes for $integer {
             fn sizes(&self) -> Vec<i128> {
                 vec![*self as i128]
             }
         })*
-        $(impl<$($name: Sizes),*> Sizes for ($($name,)*) {
+        $(impl<$($name: Sizes),*> ToSizes for ($($name,)*) {
             fn sizes(&self) -> Vec<i128> {
                 <[Vec<i128>]>::concat(&[$(self.$index.sizes()),*])
             }
@@ -30,19 +34,19 @@ macro_rules! sizes {
 sizes!(usize, isize, i32, i64; (), (A 0, B 1), (A 0, B 1, C 2), (A 0, B 1, C 2, D 3),
     (A 0, B 1, C 2, D 3, E 4));
 
-impl<S: Sizes> Sizes for &[S] {
+impl<S: Sizes> ToSizes for &[S] {
     fn sizes(&self) -> Vec<i128> {
         self.iter().flat_map(S::sizes).collect()
     }
 }
 
-impl<S: Sizes, const N: usize> Sizes for [S; N] {
+impl<S: Sizes, const N: usize> ToSizes for [S; N] {
     fn sizes(&self) -> Vec<i128> {
         self.as_slice().sizes()
     }
 }
 
-impl<S: Sizes> Sizes for Vec<S> {
+impl<S: Sizes> ToSizes for Vec<S> {
     fn sizes(&self) -> Vec<i128> {
         self.as_slice().sizes()
     }
@@ -57,6 +61,7 @@ impl Tensor {
     /// assert_eq!(images.reshape([-1, 784]).shape(), [5, 784]);
     /// assert_eq!(images.reshape((images.shape()[0], -1)).shape(), [5, 784]);
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn reshape(&self, shape: impl Sizes) -> Self {
         self.reshaped(&resolve(self.ty(), &shape.sizes()).or_panic("reshape"))
@@ -68,6 +73,7 @@ impl Tensor {
     /// # use gradlo::prelude::*;
     /// assert_eq!(Tensor::zeros([2, 3, 4]).transpose([0, -1, 1]).shape(), [2, 4, 3]);
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn transpose(&self, axes: impl AsRef<[isize]>) -> Self {
         bind(Transpose(self.ty().axes(axes.as_ref()).or_panic("transpose")), &[self])

@@ -29,6 +29,7 @@ impl Tensor {
     /// assert_eq!(wider.to_vec::<f32>()?, [0.0, 1.0, 3.0, 4.0]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn resize(&self, shape: impl AsRef<[usize]>, method: Interpolation) -> Self {
         let shape = shape.as_ref();

@@ -26,12 +26,14 @@ impl Tensor {
     /// assert_eq!(Tensor::new([[1, 7, 7], [9, 2, 3]]).argmax(-1).to_vec::<i32>()?, [1, 0]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn argmax(&self, axis: isize) -> Self {
         self.first_extreme(Reduction::Max, check_searchable(self.ty(), axis).or_panic("argmax"))
     }
 
     /// The i32 index of the smallest element along `axis`: the first of equals, or the first NaN.
+    #[must_use]
     #[track_caller]
     pub fn argmin(&self, axis: isize) -> Self {
         self.first_extreme(Reduction::Min, check_searchable(self.ty(), axis).or_panic("argmin"))
@@ -55,6 +57,7 @@ impl Tensor {
     /// assert_eq!(places.to_vec::<i32>()?, [1, 4]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn searchsorted(&self, values: &Self, side: Side) -> Self {
         check_sorted(self.ty(), values.ty()).or_panic("searchsorted");
@@ -74,6 +77,7 @@ impl Tensor {
     }
 
     /// Whether each element equals any of `candidates`.
+    #[must_use]
     #[track_caller]
     pub fn isin(&self, candidates: &Self) -> Self {
         check_sorted(&candidates.ty().with_shape(&[candidates.size()]), self.ty()).or_panic("isin");

@@ -1,10 +1,14 @@
 //! Cutting ranges out of axes and spreading them out again, reversing axes, and joining tensors.
 
-use std::ops::Range;
+use std::borrow::Borrow;
+use std::ops::{Bound, Range, RangeBounds};
 
+use super::gather::Windows;
 use crate::dtype::Scalar;
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, array, bind, linear};
+use crate::graph::{
+    Batch, Input, Lowering, Primitive, Ssa, array, bind, fused, is_staging, linear,
+};
 use crate::shape::{Dims, Type};
 use crate::{Axes, Tensor, autodiff};
 
@@ -14,29 +18,46 @@ impl Tensor {
     ///
     /// ```
     /// # use gradlo::prelude::*;
-    /// assert_eq!(Tensor::arange(5).slice_along(0, 1..3).to_vec::<i32>()?, [1, 2]);
+    /// assert_eq!(Tensor::arange(5).slice_along(1..3, 0).to_vec::<i32>()?, [1, 2]);
+    /// assert_eq!(Tensor::arange(5).slice_along(..=1, 0).to_vec::<i32>()?, [0, 1]);
+    /// assert_eq!(Tensor::arange(5).slice_along(3.., 0).to_vec::<i32>()?, [3, 4]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
-    pub fn slice_along(&self, axis: isize, range: Range<usize>) -> Self {
+    pub fn slice_along(&self, range: impl RangeBounds<usize>, axis: isize) -> Self {
         let axis = self.ty().axis(axis).or_panic("slice_along");
+        let start = match range.start_bound() {
+            Bound::Included(&first) => first,
+            Bound::Excluded(before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let range = match range.end_bound() {
+            Bound::Included(last) => start..last.saturating_add(1),
+            Bound::Excluded(&end) => start..end,
+            Bound::Unbounded => start..self.shape()[axis],
+        };
         assert!(
             range.start <= range.end && range.end <= self.shape()[axis],
             "slice_along: {range:?} is out of range for axis {axis} of {}",
             self.ty()
         );
-        self.cut(axis, range)
+        let mut spans = Span::whole(self.shape());
+        spans[axis] = Span { start: range.start, len: range.len(), step: 1 };
+        self.picked_anywhere(spans)
     }
 
     /// Joins tensors along `axis`. They must agree in dtype and in all other sizes.
     #[track_caller]
-    pub fn concat<'a>(parts: impl IntoIterator<Item = &'a Tensor>, axis: isize) -> Self {
-        let parts: Vec<_> = parts.into_iter().collect();
+    pub fn concat(parts: impl IntoIterator<Item: Borrow<Self>>, axis: isize) -> Self {
+        let parts = Vec::from_iter(parts);
+        let parts: Vec<&Self> = parts.iter().map(Borrow::borrow).collect();
         let first = parts.first().ok_or_else(|| "needs at least one tensor".to_string());
         bind(Concat(first.and_then(|first| first.ty().axis(axis)).or_panic("concat")), &parts)
     }
 
     /// Reverses the order of the elements along some axes.
+    #[must_use]
     #[track_caller]
     pub fn flip(&self, axes: impl Axes) -> Self {
         self.flipped(self.ty().axes(axes.axes()).or_panic("flip"))
@@ -59,6 +80,19 @@ impl Tensor {
     #[track_caller]
     pub(super) fn picked(&self, spans: Vec<Span>) -> Self {
         if spans == Span::whole(self.shape()) { self.clone() } else { bind(Slice(spans), &[self]) }
+    }
+
+    /// As [`Tensor::picked`], at a place that the user chose. Outside `jit` that is an argument, so
+    /// a loop over the parts of a tensor does not compile a program for each.
+    #[track_caller]
+    pub(super) fn picked_anywhere(&self, spans: Vec<Span>) -> Self {
+        let is_block = spans.iter().all(|span| span.step == 1 && span.len > 0);
+        if is_staging() || !is_block || spans.iter().all(|span| span.start == 0) {
+            return self.picked(spans);
+        }
+        let starts = spans.iter().map(|span| span.start as i64).collect();
+        let windows = Windows { batch: 0, sizes: each(&spans, |span| span.len) };
+        fused!(windows.gather(self, &Self::from_vec(starts, [spans.len()])))
     }
 
     /// A tensor of `shape` that holds this one at `spans`, and `fill` elsewhere.

@@ -33,6 +33,7 @@ impl Tensor {
     /// assert_eq!(Tensor::new([1e4f32, 1e4, -1e4]).softmax(-1).to_vec::<f32>()?, [0.5, 0.5, 0.0]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn softmax(&self, axis: isize) -> Self {
         let at = self.ty().check_float().and_then(|()| self.ty().axis(axis)).or_panic("softmax");
@@ -40,6 +41,7 @@ impl Tensor {
     }
 
     /// The logarithm of [`Tensor::softmax`], which stays finite where that rounds to 0.
+    #[must_use]
     #[track_caller]
     pub fn log_softmax(&self, axis: isize) -> Self {
         let at =

@@ -12,18 +12,21 @@ use crate::{DType, Tensor};
 
 impl Tensor {
     /// The elements along `axis` in rising order, with NaN last.
+    #[must_use]
     #[track_caller]
     pub fn sort(&self, axis: isize) -> Self {
         fused!(self.take_along_axis(&self.order("sort", axis, false), axis))
     }
 
     /// The elements along `axis` in falling order, with NaN first.
+    #[must_use]
     #[track_caller]
     pub fn sort_descending(&self, axis: isize) -> Self {
         fused!(self.take_along_axis(&self.order("sort_descending", axis, true), axis))
     }
 
     /// The i32 indices that [`Tensor::sort`] takes its elements from. Equal ones keep their order.
+    #[must_use]
     #[track_caller]
     pub fn argsort(&self, axis: isize) -> Self {
         self.order("argsort", axis, false)
@@ -31,6 +34,7 @@ impl Tensor {
 
     /// The i32 indices that [`Tensor::sort_descending`] takes its elements from. Equal ones keep
     /// their order.
+    #[must_use]
     #[track_caller]
     pub fn argsort_descending(&self, axis: isize) -> Self {
         self.order("argsort_descending", axis, true)
@@ -44,6 +48,7 @@ impl Tensor {
     /// assert_eq!((values.to_vec::<i32>()?, indices.to_vec::<i32>()?), (vec![9, 9, 4], vec![1, 3, 2]));
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn top_k(&self, k: usize) -> (Self, Self) {
         transform("top_k", || {

@@ -71,6 +71,7 @@ impl Tensor {
     /// assert_eq!(losses.masked_mean(&Tensor::new([true, true, false])).item::<f32>()?, 2.0);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn masked_mean(&self, mask: &Self) -> Self {
         check_mask(self.ty(), mask.ty()).or_panic("masked_mean");

@@ -21,6 +21,7 @@ impl Tensor {
     /// assert_eq!(table.take(&Tensor::new([-1, 0]), 0).to_vec::<i32>()?, [5, 6, 1, 2]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn take(&self, indices: &Self, axis: isize) -> Self {
         let axis = self.ty().axis(axis).or_panic("take");
@@ -35,6 +36,7 @@ impl Tensor {
 
     /// For each place in `indices`, the element whose index along `axis` stands there. The other
     /// axes broadcast. It is PyTorch's `gather`, and applies the result of [`Tensor::argsort`].
+    #[must_use]
     #[track_caller]
     pub fn take_along_axis(&self, indices: &Self, axis: isize) -> Self {
         let (axis, shape) = check_along(self.ty(), indices, axis).or_panic("take_along_axis");
@@ -47,6 +49,7 @@ impl Tensor {
 
     /// Undoes [`Tensor::take_along_axis`]: a copy with `values`, which broadcast to `indices`, put
     /// at those places. Of several at one place, the last wins. It is PyTorch's `scatter`.
+    #[must_use]
     #[track_caller]
     pub fn put_along_axis(&self, indices: &Self, values: impl crate::Operand, axis: isize) -> Self {
         const NAME: &str = "put_along_axis";
@@ -77,12 +80,13 @@ impl Tensor {
     ///
     /// ```
     /// # use gradlo::prelude::*;
-    /// let window = jit(|start: Tensor| Tensor::arange(9).dynamic_slice(0, &start, 2));
+    /// let window = jit(|start: Tensor| Tensor::arange(9).dynamic_slice(&start, 2, 0));
     /// assert_eq!(window.call(4)?.to_vec::<i32>()?, [4, 5]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
-    pub fn dynamic_slice(&self, axis: isize, start: &Self, len: usize) -> Self {
+    pub fn dynamic_slice(&self, start: &Self, len: usize, axis: isize) -> Self {
         let axis = check_window(self.ty(), axis, start, len).or_panic("dynamic_slice");
         fused!({
             let (windows, positions) = self.window_at(axis, start, len);
@@ -92,8 +96,9 @@ impl Tensor {
 
     /// A copy with `values` in the place of the entries along `axis` from `start` on. If any of
     /// them is out of range, none is written.
+    #[must_use]
     #[track_caller]
-    pub fn dynamic_update_slice(&self, axis: isize, start: &Self, values: &Self) -> Self {
+    pub fn dynamic_update_slice(&self, start: &Self, values: &Self, axis: isize) -> Self {
         let axis =
             check_update(self.ty(), axis, start, values.ty()).or_panic("dynamic_update_slice");
         fused!({
@@ -119,6 +124,7 @@ impl Tensor {
     /// assert_eq!(Tensor::new([2]).one_hot(3).to_vec::<f32>()?, [0.0, 0.0, 1.0]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn one_hot(&self, classes: usize) -> Self {
         let shape = [self.shape(), &[classes]].concat();

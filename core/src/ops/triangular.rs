@@ -32,6 +32,7 @@ impl Tensor {
     /// assert_eq!(solution.to_vec::<f32>()?, [1.0, 3.0]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn cholesky(&self) -> Self {
         check_square(self.ty()).or_panic("cholesky");
@@ -44,6 +45,7 @@ impl Tensor {
 
     /// The `x` with `A · x = b`, where `A` is one triangle of this tensor's `[…, n, n]`, and `b` is
     /// `[…, n, k]` or one vector `[n]`. Leading axes broadcast.
+    #[must_use]
     #[track_caller]
     pub fn solve_triangular(&self, b: &Self, triangle: Triangle) -> Self {
         let batch = check_system(self.ty(), b.ty()).or_panic("solve_triangular");

@@ -17,6 +17,7 @@ macro_rules! functions {
         |$dx:pat_param, $x:pat_param, $y:pat_param| $tangent:expr;)*) => {
         impl Tensor {$(
             $(#[$doc])*
+            #[must_use]
             #[track_caller]
             pub fn $name(&self) -> Self {
                 let function = Function {
@@ -130,6 +131,7 @@ impl Tensor {
     /// assert_eq!(Tensor::new([-2, 3]).powi(3).to_vec::<i32>()?, [-8, 27]);
     /// # Ok::<(), gradlo::Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn powi(&self, exponent: i32) -> Self {
         let check = if exponent < 0 { Type::check_float } else { Type::check_number };
@@ -147,24 +149,28 @@ impl Tensor {
     }
 
     /// Whether each element is NaN.
+    #[must_use]
     #[track_caller]
     pub fn is_nan(&self) -> Self {
         self.not_equal(self)
     }
 
     /// Whether each element is infinite.
+    #[must_use]
     #[track_caller]
     pub fn is_infinite(&self) -> Self {
         fused!(self.to_float().abs().equal(Fixed(f64::INFINITY)))
     }
 
     /// Whether each element is neither infinite nor NaN.
+    #[must_use]
     #[track_caller]
     pub fn is_finite(&self) -> Self {
         fused!(self.to_float().abs().less(Fixed(f64::INFINITY)))
     }
 
     /// Whether each element has its sign bit set, as negative numbers and −0 have.
+    #[must_use]
     #[track_caller]
     pub fn signbit(&self) -> Self {
         self.ty().check_number().or_panic("signbit");

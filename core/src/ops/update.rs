@@ -67,7 +67,7 @@ impl Graph {
             .zip(&self.inputs)
             .filter_map(|(output, &input)| Some((self.outputs[(*output)?], input)))
             .collect();
-        for members in self.tails() {
+        for members in self.tails(&numbers) {
             let nodes = || members.iter().map(|&at| &self.nodes[at]);
             if members.len() > MAX_STEPS / 3
                 || !nodes().any(|node| state.contains_key(&node.outputs[0]))
@@ -138,8 +138,8 @@ impl Graph {
 
     /// The nodes of f32 arithmetic that only outputs and other such nodes use, in groups of those
     /// that share a value.
-    fn tails(&self) -> Vec<Vec<usize>> {
-        let (numbers, mut is_used_elsewhere) = (self.numbers(), vec![false; self.types.len()]);
+    fn tails(&self, numbers: &[Option<Value>]) -> Vec<Vec<usize>> {
+        let mut is_used_elsewhere = vec![false; self.types.len()];
         let (mut leaders, mut members) = (Vec::from_iter(0..self.types.len()), Vec::new());
         let find = |leaders: &mut [Value], mut value: Value| {
             while leaders[value] != value {

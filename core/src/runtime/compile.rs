@@ -75,7 +75,7 @@ impl Runtime {
             let failed = |error| Error::new(ErrorKind::Compile, explain(&error));
             let executable = client.compile(&module.text, &options).map_err(failed)?;
             if module.text.len() >= 1 << 14 {
-                crate::system::return_freed_memory();
+                gradlo_pjrt::return_freed_memory();
             }
             // Not every plugin can serialize every program.
             if let Some((disk, Ok(bytes))) = disk.map(|disk| (disk, executable.serialize())) {

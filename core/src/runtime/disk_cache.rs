@@ -4,7 +4,7 @@
 //! another name and renamed, so any number of processes may share the folder.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -43,17 +43,18 @@ impl DiskCache {
         hex::encode(Sha256::new_with_prefix(key).chain_update(&self.context).finalize())
     }
 
-    /// The content at `key`, unless it is absent or damaged.
+    /// The content at `key`, unless it is absent or damaged, or someone else could have written it.
     pub fn load(&self, key: &[u8]) -> Option<Vec<u8>> {
         let name = self.name(key);
-        let path = self.folder.join(&name);
-        let mut bytes = fs::read(&path).ok()?;
+        let (mut file, mut bytes) = (File::open(self.folder.join(&name)).ok()?, Vec::new());
+        file.metadata().ok().filter(install::is_safe)?;
+        file.read_to_end(&mut bytes).ok()?;
         let (stored, content) = bytes.split_at_checked(CHECKSUM)?;
         if stored != checksum(&name, content) {
             return None;
         }
         // The time orders eviction. A cache that cannot be written still serves.
-        let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
+        let _ = file.set_modified(SystemTime::now());
         bytes.drain(..CHECKSUM);
         Some(bytes)
     }
@@ -64,7 +65,7 @@ impl DiskCache {
             self.warning.call_once(|| {
                 eprintln!(
                     "gradlo: cannot write to {}, so each run compiles anew: {error}. Set \
-                     GRADLO_CACHE_DIR to a folder that you can write to",
+                     GRADLO_CACHE_DIR to a folder that only you can write to",
                     self.folder.display()
                 );
             });

@@ -59,6 +59,12 @@ pub fn init(options: Options) -> Result<Runtime> {
     }
 }
 
+/// The platform that a program with default options would take. `None` leaves it to a plugin of the
+/// user's.
+pub fn chosen_platform() -> Result<Option<Platform>> {
+    Ok(Platform::choose(&Options::default().resolve()?))
+}
+
 fn start(options: Options) -> Result<Runtime> {
     let state = State::start(options.resolve()?)?;
     Ok(Runtime(STARTED.get_or_init(|| state)))
@@ -98,7 +104,7 @@ impl Runtime {
     }
 
     /// The platform of the devices, such as `cpu`, `cuda` or `tpu`.
-    pub fn platform(&self) -> &str {
+    pub fn platform(&self) -> &'static str {
         self.0.client.platform()
     }
 

@@ -107,7 +107,7 @@ fn difference([(first, ours), (second, theirs)]: [(usize, Details); 2]) -> Strin
     match differing.filter(|_| ours.0 == theirs.0) {
         Some((input, _)) => format!(
             "{input} has other values on process {second} than on process {first}, or they got it \
-             in different ways. Give all the same seeds and checkpoint, or use gradlo::broadcast. \
+             in different ways. Give all the same seeds and checkpoint, or use gradlo::process_broadcast. \
              If it is each process's own share of a batch, join those with Mesh::shard_local"
         ),
         None => format!(

@@ -7,7 +7,7 @@ use gradlo_pjrt::{Client, KeyValues, Plugin, Value, environment, install};
 
 use super::options::Settings;
 use crate::error::ensure;
-use crate::machine::{self, cuda, tpu};
+use crate::machine::{self, cuda, tpu, variable};
 
 const COUNT_OPTION: &str = "cpu_device_count";
 /// XLA aborts the process when a replica has waited this long for the others. Its own 40 seconds
@@ -16,7 +16,7 @@ const TIMEOUT: (&str, i32) = ("xla_cpu_collective_call_terminate_timeout_seconds
 const ON_CPU: &str = "set GRADLO_PLATFORM=cpu to run on the CPU";
 
 /// A kind of device. `GRADLO_PLATFORM` names it in lower case.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Platform {
     /// The host's own processor.
@@ -58,8 +58,10 @@ impl Platform {
     }
 }
 
-pub(super) fn variable(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+impl std::fmt::Display for Platform {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(self.name())
+    }
 }
 
 /// A client, the file of its plugin, and the ordinals of its GPUs.

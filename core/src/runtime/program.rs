@@ -12,6 +12,7 @@ use super::turn::Turn;
 use super::{Pact, Runtime, Sharding, Shards, fingerprint};
 use crate::cache::lock;
 use crate::graph::{Graph, Module, Suspects, Tensors};
+use crate::kernel::Entry;
 use crate::profile::{Kind, Timed};
 use crate::shape::Type;
 use crate::system::{self, AtWork};
@@ -36,6 +37,7 @@ pub(crate) struct Program {
     groups: Mutex<Vec<Vec<u32>>>,
     /// Whether its devices, which are all in this process, meet in gradlo's collectives.
     meets_locally: bool,
+    kernels: Arc<[Arc<Entry>]>,
     interface: Interface,
     memory_checked: AtomicBool,
     flops: f64,
@@ -62,6 +64,7 @@ impl Program {
             executable,
             groups,
             meets_locally,
+            kernels: module.kernels[..].into(),
             interface,
             memory_checked: AtomicBool::new(false),
             flops,
@@ -113,7 +116,7 @@ impl Program {
                 return Err(Error::usage(format!(
                     "{} is split over processes in another way than this function takes it. Give \
                      the function the layout of the one that made it, such as fully_shard, or \
-                     have every process call gradlo::gather on it",
+                     have every process call gradlo::process_allgather on it",
                     pact.inputs[at]
                 )));
             }
@@ -197,6 +200,13 @@ impl Program {
             || results.chunks(outputs.len().max(1)).rev().filter_map(|own| own[0].ready().ok());
         if let Some(end) = ends().next().filter(|end| !end.is_ready().unwrap_or(true)) {
             let _ = end.on_ready(move |_| drop((at_work, timed)));
+        }
+        if !self.kernels.is_empty() {
+            // The run may outlive this program.
+            for end in ends().filter(|end| !end.is_ready().unwrap_or(true)) {
+                let kernels = self.kernels.clone();
+                let _ = end.on_ready(move |_| drop(kernels));
+            }
         }
         for (run, end) in local.iter().flat_map(|run| ends().map(|end| (run.clone(), end))) {
             let _ = end.on_ready(move |outcome| {

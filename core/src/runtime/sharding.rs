@@ -89,15 +89,21 @@ impl Sharding {
             if size.is_multiple_of(devices) {
                 continue;
             }
-            let what =
-                if axis == 0 { "a batch".into() } else { format!("axis {axis} with a size") };
-            return Err(Error::usage(format!(
-                "{what} of {size} does not divide among {devices} devices, in {}. Use a multiple \
-                 of {devices}, or pad it and mask the padding",
-                crate::tree::describe(path, tensor)
-            )));
+            let within = format!(", in {}", crate::tree::describe(path, tensor));
+            return Err(Self::undivided(axis, [size, devices], &within));
         }
         Ok(())
+    }
+
+    pub fn undivided(axis: usize, [size, devices]: [usize; 2], within: &str) -> Error {
+        let (what, advice) = match axis {
+            0 => ("a batch".into(), ", or pad it and mask the padding, as Loader::padded does"),
+            _ => (format!("axis {axis} with a size"), ""),
+        };
+        Error::usage(format!(
+            "{what} of {size} does not divide among {devices} devices{within}. Use a multiple of \
+             {devices}{advice}"
+        ))
     }
 
     /// The type of one device's part.

@@ -9,9 +9,10 @@ use gradlo_pjrt::{Client, Value, install};
 
 use super::disk_cache::DiskCache;
 use super::options::Settings;
-use super::plugin::{Loader, Platform, variable};
+use super::plugin::{Loader, Platform};
 use super::{Device, Options};
 use crate::error::ensure;
+use crate::machine::variable;
 use crate::{Error, Mesh, Result, kernel, machine, system};
 
 pub(super) struct State {

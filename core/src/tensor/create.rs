@@ -131,34 +131,40 @@ impl Tensor {
     /// A tensor of `shape` that holds `value` everywhere, and has its dtype.
     #[track_caller]
     pub fn full<T: Element>(shape: impl AsRef<[usize]>, value: T) -> Self {
+        if graph::is_tracing() && !graph::is_staging() {
+            return Self::new(value).broadcast_to(shape);
+        }
         Self::filled(shape.as_ref(), Scalar::of(value))
     }
 
     /// An f32 tensor of zeros.
     #[track_caller]
     pub fn zeros(shape: impl AsRef<[usize]>) -> Self {
-        Self::full(shape, 0f32)
+        Self::filled(shape.as_ref(), Scalar::of(0f32))
     }
 
     /// An f32 tensor of ones.
     #[track_caller]
     pub fn ones(shape: impl AsRef<[usize]>) -> Self {
-        Self::full(shape, 1f32)
+        Self::filled(shape.as_ref(), Scalar::of(1f32))
     }
 
     /// Zeros of this tensor's shape and dtype.
+    #[must_use]
     #[track_caller]
     pub fn zeros_like(&self) -> Self {
         Self::zeros_of(self.ty())
     }
 
     /// Ones of this tensor's shape and dtype.
+    #[must_use]
     #[track_caller]
     pub fn ones_like(&self) -> Self {
         Self::filled(self.shape(), Scalar::one(self.dtype())).widen(self.ty().varying)
     }
 
     /// A tensor of this one's shape and dtype that holds `value`, which broadcasts to it.
+    #[must_use]
     #[track_caller]
     pub fn full_like(&self, value: impl Operand) -> Self {
         let value = value.to_tensor(self.dtype()).or_panic("full_like");

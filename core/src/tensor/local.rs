@@ -45,7 +45,7 @@ impl Tensor {
     }
 
     /// Whether this process holds all of the tensor, and so can read it or compute with it outside
-    /// its mesh. If not, [`gather`](crate::gather) brings it here.
+    /// its mesh. If not, [`crate::process_allgather`] brings it here.
     pub fn is_whole_here(&self) -> bool {
         self.size() == 0
             || !matches!(self.data(), Data::Device(shards) if !shards.sharding.is_all_local())
@@ -57,7 +57,7 @@ impl Tensor {
         }
         Err(Error::usage(format!(
             "{} has parts on the devices of other processes. Have every process call \
-             gradlo::gather on it, or read this one's parts with local_shards",
+             gradlo::process_allgather on it, or read this one's parts with local_shards",
             self.ty()
         )))
     }

@@ -18,6 +18,7 @@ pub(crate) use host::Host;
 pub use local::LocalShard;
 pub(crate) use ready::ready;
 
+use crate::error::OrPanic;
 use crate::graph::{Site, TraceId, Value};
 use crate::runtime::Shards;
 use crate::shape::Type;
@@ -69,6 +70,26 @@ impl Tensor {
     /// The size of each axis. Inside `replicate` or `pmap`, that of this device's part.
     pub fn shape(&self) -> &[usize] {
         &self.0.ty.shape
+    }
+
+    /// The size of one axis, which counts from the end if it is negative.
+    #[track_caller]
+    pub fn dim(&self, axis: isize) -> usize {
+        self.shape()[self.ty().axis(axis).or_panic("dim")]
+    }
+
+    /// The shape of a tensor that must have `N` axes.
+    ///
+    /// ```
+    /// # use gradlo::prelude::*;
+    /// let x = Tensor::zeros([2, 5, 8]);
+    /// let [batch, length, width] = x.dims();
+    /// assert_eq!((batch, length, width), (2, x.dim(-2), 8));
+    /// ```
+    #[track_caller]
+    pub fn dims<const N: usize>(&self) -> [usize; N] {
+        let sizes = self.shape().try_into();
+        sizes.map_err(|_| format!("{} does not have {N} axes", self.ty())).or_panic("dims")
     }
 
     /// The type of the elements.

@@ -67,27 +67,31 @@ pub fn vmap_along<B: Borrowed, R: Tree>(
 /// - an axis, or an `Option` of one, for all its tensors;
 /// - for a tuple, a tuple of these;
 /// - [`ByPath`], for any tree.
-pub trait MapAxes<T> {
-    #[doc(hidden)]
+pub trait MapAxes<T>: AxisOfEach<T> {}
+
+impl<T, A: AxisOfEach<T>> MapAxes<T> for A {}
+
+pub trait AxisOfEach<T> {
     fn of(&self, tree: &T) -> Vec<Option<isize>>;
 }
 
 /// Chooses the mapped axis of each tensor by its path, such as `layers.0.weight`.
+#[derive(Clone, Copy, Debug)]
 pub struct ByPath<F: Fn(&str) -> Option<isize>>(pub F);
 
-impl<T: Tree, F: Fn(&str) -> Option<isize>> MapAxes<T> for ByPath<F> {
+impl<T: Tree, F: Fn(&str) -> Option<isize>> AxisOfEach<T> for ByPath<F> {
     fn of(&self, tree: &T) -> Vec<Option<isize>> {
         tree.named_tensors().iter().map(|(path, _)| self.0(path)).collect()
     }
 }
 
-impl<T: Tree> MapAxes<T> for Option<isize> {
+impl<T: Tree> AxisOfEach<T> for Option<isize> {
     fn of(&self, tree: &T) -> Vec<Option<isize>> {
         vec![*self; tree::tensors(tree).len()]
     }
 }
 
-impl<T: Tree> MapAxes<T> for isize {
+impl<T: Tree> AxisOfEach<T> for isize {
     fn of(&self, tree: &T) -> Vec<Option<isize>> {
         Some(*self).of(tree)
     }
@@ -95,7 +99,7 @@ impl<T: Tree> MapAxes<T> for isize {
 
 macro_rules! tuples {
     ($(($($axes:ident $tree:ident $index:tt),*)),*) => {$(
-        impl<$($tree, $axes: MapAxes<$tree>),*> MapAxes<($($tree,)*)> for ($($axes,)*) {
+        impl<$($tree, $axes: MapAxes<$tree>),*> AxisOfEach<($($tree,)*)> for ($($axes,)*) {
             fn of(&self, tree: &($($tree,)*)) -> Vec<Option<isize>> {
                 [$(self.$index.of(&tree.$index)),*].concat()
             }

@@ -15,7 +15,7 @@ use crate::graph::SiteGuard;
 /// # Ok::<(), gradlo::Error>(())
 /// ```
 #[diagnostic::on_unimplemented(note = "pass `&tree`, `&mut tree`, or a tuple of those")]
-pub trait Borrowed {
+pub trait Borrowed: Sealed {
     /// The tree, or the tuple of trees.
     type Tree: Tree;
     /// The same kinds of reference, as the function receives them.
@@ -27,6 +27,12 @@ pub trait Borrowed {
     #[doc(hidden)]
     fn lend(tree: &mut Self::Tree) -> Self::Lent<'_>;
 }
+
+pub trait Sealed {}
+
+impl<T> Sealed for &T {}
+
+impl<T> Sealed for &mut T {}
 
 impl<T: Tree> Borrowed for &T {
     type Tree = T;
@@ -62,6 +68,8 @@ impl<T: Tree> Borrowed for &mut T {
 
 macro_rules! tuples {
     ($(($($name:ident $index:tt),*)),*) => {$(
+        impl<$($name),*> Sealed for ($($name,)*) {}
+
         #[allow(clippy::unused_unit, unused_variables, reason = "for the empty tuple")]
         impl<$($name: Borrowed),*> Borrowed for ($($name,)*) {
             type Tree = ($($name::Tree,)*);

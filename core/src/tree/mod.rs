@@ -46,6 +46,7 @@ pub trait Tree: Any + Send + Sync {
     fn visit_mut(&mut self, walk: &mut WalkMut);
 
     /// A copy that shares the tensors. Unlike `Clone`, every tree has it.
+    #[must_use]
     fn duplicate(&self) -> Self
     where
         Self: Sized;
@@ -71,6 +72,7 @@ pub trait Tree: Any + Send + Sync {
     }
 
     /// The same structure with `function` applied to every tensor.
+    #[must_use]
     fn map_tensors(&self, mut function: impl FnMut(&Tensor) -> Tensor) -> Self
     where
         Self: Sized,
@@ -92,6 +94,7 @@ pub trait Tree: Any + Send + Sync {
     /// # Ok::<(), gradlo::Error>(())
     /// ```
     #[track_caller]
+    #[must_use]
     fn zip_tensors(
         &self,
         other: &Self,
@@ -195,6 +198,14 @@ pub trait Tree: Any + Send + Sync {
         copy
     }
 
+    /// The number of elements in all [`Param`]s, frozen or not.
+    fn param_count(&self) -> usize
+    where
+        Self: Sized,
+    {
+        summary::params(Walk::unnamed(self).leaves.iter())
+    }
+
     /// A table of the layers with their tensors, and the number of parameters. It reads no values,
     /// so it works on the result of [`eval_shape`](crate::eval_shape).
     fn summary(&self) -> String
@@ -251,6 +262,30 @@ impl Tree for Tensor {
     fn duplicate(&self) -> Self {
         self.clone()
     }
+}
+
+/// One tree whose tensors are those of all `trees` along a new first axis, for `scan` or `vmap`.
+/// Its [`Param`]s are new ones.
+///
+/// ```
+/// # use gradlo::prelude::*;
+/// let layers = [0, 1].map(|seed| Linear::new(&mut Rng::new(seed), 4, 4));
+/// let (stacked, mut x) = (gradlo::tree::stack(&layers), Tensor::ones([4]));
+/// let expected = layers[1].forward(&layers[0].forward(&x));
+/// scan(&mut x, &stacked, |x, layer| *x = layer.forward(x));
+/// assert!((x - expected).abs().max().item::<f32>()? < 1e-5);
+/// assert_eq!(stacked.param_count(), 40);
+/// # Ok::<(), gradlo::Error>(())
+/// ```
+#[must_use]
+#[track_caller]
+pub fn stack<T: Tree>(trees: &[T]) -> T {
+    let first = trees.first().ok_or_else(|| "needs at least one tree".to_string());
+    let first = first.or_panic("tree::stack");
+    trees.iter().try_for_each(|tree| check_alike(first, tree)).or_panic("tree::stack");
+    let all: Vec<_> = trees.iter().map(|tree| tensors(tree)).collect();
+    let stacked = |at: usize| Tensor::stack(all.iter().map(|own| own[at]), 0);
+    refilled(first, (0..all[0].len()).map(stacked)).independent()
 }
 
 /// A tree of any type that can still be duplicated. Transformations work on these, so that little

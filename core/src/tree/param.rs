@@ -83,6 +83,12 @@ impl std::fmt::Debug for Param {
     }
 }
 
+impl std::fmt::Display for Param {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.tensor.fmt(f)
+    }
+}
+
 impl Tree for Param {
     fn visit<'tree>(&'tree self, walk: &mut Walk<'tree>) {
         walk.plain(&Shown(self.is_frozen, ["trained", "frozen"][usize::from(self.is_frozen)]));
@@ -115,7 +121,10 @@ pub(super) fn set_frozen(tree: &mut impl Tree, name: &str, which: &Select, is_fr
 
 fn check_replacement(old: &Tensor, new: &Tensor) -> Result<(), String> {
     let (old, new) = (old.ty(), new.ty());
-    ensure!(old.fits(new), "cannot put {new} in the place of {old}: make a new Param");
+    ensure!(
+        old.fits(new),
+        "cannot put {new} in the place of {old}. For another shape or dtype, make a new Param"
+    );
     Ok(())
 }
 

@@ -8,7 +8,7 @@ use wildmatch::WildMatch;
 use crate::Tensor;
 
 /// Which parameters or layers something applies to. A pattern of paths, in which `*` stands for any
-/// text, converts into it, and so does an array of patterns. `!` takes all the others.
+/// text, converts into it, and so does a list of patterns. `!` takes all the others.
 ///
 /// A pattern that matches nothing is a mistake, so that a misspelt name cannot pass unnoticed.
 ///
@@ -47,6 +47,7 @@ impl Select {
     /// Whether each candidate is chosen. Panics, in the name of `operation`, if a pattern matches
     /// none of them.
     #[track_caller]
+    #[doc(hidden)]
     pub fn among<'a>(
         &self,
         operation: &str,
@@ -76,17 +77,35 @@ impl Select {
     }
 }
 
-impl<const N: usize> From<[&str; N]> for Select {
-    fn from(patterns: [&str; N]) -> Self {
-        Self { test: Test::Patterns(patterns.map(String::from).into()), is_inverted: false }
+impl<S: AsRef<str>> From<&[S]> for Select {
+    fn from(patterns: &[S]) -> Self {
+        let patterns = patterns.iter().map(|pattern| pattern.as_ref().into()).collect();
+        Self { test: Test::Patterns(patterns), is_inverted: false }
     }
 }
 
-impl From<&str> for Select {
-    fn from(pattern: &str) -> Self {
-        [pattern].into()
+impl<S: AsRef<str>, const N: usize> From<[S; N]> for Select {
+    fn from(patterns: [S; N]) -> Self {
+        patterns[..].into()
     }
 }
+
+impl<S: AsRef<str>> From<Vec<S>> for Select {
+    fn from(patterns: Vec<S>) -> Self {
+        patterns[..].into()
+    }
+}
+
+macro_rules! from_text {
+    ($($text:ty),*) => {$(
+        impl From<$text> for Select {
+            fn from(pattern: $text) -> Self {
+                [pattern].into()
+            }
+        }
+    )*};
+}
+from_text!(&str, String, &String);
 
 impl std::ops::Not for Select {
     type Output = Self;

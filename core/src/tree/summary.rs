@@ -45,7 +45,7 @@ fn short(name: &str) -> &str {
     name.split('<').next().and_then(|name| name.rsplit("::").next()).unwrap_or(name)
 }
 
-fn params<'a>(leaves: impl Iterator<Item = &'a Leaf<'a>>) -> usize {
+pub(super) fn params<'a>(leaves: impl Iterator<Item = &'a Leaf<'a>>) -> usize {
     leaves.filter(|leaf| leaf.param.is_some()).map(|leaf| leaf.tensor.size()).sum()
 }
 

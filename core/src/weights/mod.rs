@@ -50,6 +50,16 @@ impl Weights {
         weights.check_names().map(|()| weights)
     }
 
+    /// All that training can change: the tensors of a tree but for its frozen parameters. After a
+    /// fine-tune those are its adapters, its new head and the statistics of its batch norms.
+    pub fn trained(tree: &impl Tree) -> Result<Self> {
+        let mut weights = Self::of(tree)?;
+        for leaf in tree::Walk::named(tree).leaves.iter().filter(|leaf| leaf.is_frozen) {
+            weights.tensors.remove(&leaf.path);
+        }
+        Ok(weights)
+    }
+
     /// Opens a `.safetensors` file, the `.index.json` of several, or a folder that has
     /// `model.safetensors` or `model.safetensors.index.json`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
@@ -162,6 +172,7 @@ impl Weights {
     }
 
     /// Checks that these have the names, shapes and dtypes of `expected`, and no others.
+    #[doc(hidden)]
     pub fn check_fit(&self, expected: &Self) -> Result<()> {
         self.check_names()?;
         let absent_from = |all: &Self, others: &Self| -> Vec<_> {
@@ -187,7 +198,10 @@ impl Weights {
             return Ok(());
         }
         let of = self.source.as_ref().map(|source| format!(" of {source}")).unwrap_or_default();
-        Err(Error::new(ErrorKind::Io, format!("the tensors{of} do not fit the tree:{report}")))
+        Err(Error::new(
+            ErrorKind::Mismatch,
+            format!("the tensors{of} do not fit the tree:{report}"),
+        ))
     }
 
     /// Writes one safetensors file. An old one is replaced only when the new one is whole.

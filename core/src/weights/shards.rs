@@ -11,11 +11,14 @@ use crate::bytes::{Bytes, replace_file, unreadable, unwritable};
 
 impl Weights {
     /// The name of the weights in a folder, if they are one file.
+    #[doc(hidden)]
     pub const FILE: &str = "model.safetensors";
     /// The name of their index, if they are several.
+    #[doc(hidden)]
     pub const INDEX: &str = "model.safetensors.index.json";
 
     /// Parts of at most `bytes` each. A larger tensor is a part of its own.
+    #[doc(hidden)]
     pub fn split(&self, bytes: usize) -> Vec<Self> {
         let empty = || Self { clash: self.clash.clone(), ..Self::default() };
         let (mut parts, mut part, mut filled) = (Vec::new(), empty(), 0);
@@ -31,8 +34,8 @@ impl Weights {
         parts
     }
 
-    /// Writes [`FILE`](Self::FILE) into a folder, or else files of at most `shard_bytes` each and
-    /// their [`INDEX`](Self::INDEX). The weights that were there stay whole until the new ones are,
+    /// Writes `model.safetensors` into a folder, or else files of at most `shard_bytes` each and
+    /// their index. The weights that were there stay whole until the new ones are,
     /// and are then removed.
     pub fn save_in(&self, folder: impl AsRef<Path>, shard_bytes: usize) -> Result<()> {
         let (folder, parts) = (folder.as_ref(), self.split(shard_bytes));
@@ -68,6 +71,7 @@ impl Weights {
     }
 
     /// The names of the files that an index lists, which lie beside it.
+    #[doc(hidden)]
     pub fn files_in_index(index: impl AsRef<Path>) -> Result<BTreeSet<String>> {
         let index = index.as_ref();
         let content: Value =

@@ -233,3 +233,9 @@ fn positions(names: &[impl AsRef<str>]) -> impl Fn(&str) -> Result<usize, usize>
         others => Err(others.map_or(0, <[_]>::len)),
     }
 }
+
+impl std::fmt::Debug for Table {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Table({:?}, with {:?})", self.path, self.columns())
+    }
+}

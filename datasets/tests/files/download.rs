@@ -24,13 +24,13 @@ fn only_what_is_missing_is_downloaded_and_all_is_checked() {
         ("200 OK".into(), mnist(path))
     });
     let folder = folder(&[("train-images-idx3-ubyte.gz", &mnist("/train-images-idx3-ubyte.gz"))]);
-    (0..2).for_each(|_| Mnist::download(&address, &folder).unwrap());
+    (0..2).for_each(|_| Mnist::download_from(&address, &folder).unwrap());
     assert_eq!(
         Mnist::test(&folder).unwrap().batch(&[0, 1]).unwrap().labels.to_vec::<i32>().unwrap(),
         [7, 2]
     );
     assert_error(
-        FashionMnist::download(&address, &folder),
+        FashionMnist::download_from(&address, &folder),
         &["train-images-idx3-ubyte.gz", "another dataset"],
     );
     assert_eq!(requests.load(Ordering::Relaxed), 3);
@@ -46,8 +46,8 @@ fn a_wrong_download_leaves_no_file() {
         ("404 Not Found", Vec::new(), "404"),
     ] {
         let address = server::serve(move |_, _| (status.into(), body.clone()));
-        assert_error(Mnist::download(&address, &folder), &[&address, cause]);
-        assert_error(Cifar10::download(&address, &folder), &["cifar-10-binary.tar.gz"]);
+        assert_error(Mnist::download_from(&address, &folder), &[&address, cause]);
+        assert_error(Cifar10::download_from(&address, &folder), &["cifar-10-binary.tar.gz"]);
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     }
 }

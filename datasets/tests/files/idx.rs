@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use gradlo::datasets::Idx;
+use gradlo::datasets::read_idx;
 use gradlo::prelude::*;
 
 use crate::{folder, gzip};
@@ -12,15 +12,16 @@ fn idx(shape: &[u32], values: &[u8]) -> Vec<u8> {
     [0, 0, 8, shape.len() as u8].into_iter().chain(sizes).chain(values.iter().copied()).collect()
 }
 
-fn read(bytes: &[u8]) -> Result<Idx, String> {
-    Idx::read(folder(&[("digits", bytes)]).path().join("digits")).map_err(|error| error.to_string())
+fn read(bytes: &[u8]) -> Result<gradlo::Tensor, String> {
+    read_idx(folder(&[("digits", bytes)]).path().join("digits")).map_err(|error| error.to_string())
 }
 
 #[test]
 fn compression_is_told_by_the_content() {
     let plain = idx(&[2, 3], &[1, 2, 3, 4, 5, 6]);
     for bytes in [gzip(&plain), [gzip(&plain[..5]), gzip(&plain[5..])].concat(), plain] {
-        let Idx { shape, values, .. } = read(&bytes).unwrap();
+        let read = read(&bytes).unwrap();
+        let (shape, values) = (read.shape().to_vec(), read.to_vec::<u8>().unwrap());
         assert_eq!((shape, values), (vec![2, 3], vec![1, 2, 3, 4, 5, 6]));
     }
 }

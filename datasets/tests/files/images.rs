@@ -120,3 +120,19 @@ fn cifar_has_its_channels_last() {
     assert_error(Cifar10::train(&folder), &["data_batch_1.bin", "30726927 bytes"]);
     assert_error(Cifar10::train(folder.path().join("cifar-10-batches-bin")), &["binary version"]);
 }
+
+#[test]
+fn a_written_image_reads_back_and_a_wrong_one_is_refused() -> gradlo::Result<()> {
+    use gradlo::datasets::write_image;
+    let folder = tempfile::tempdir()?;
+    let (path, image) =
+        (folder.path().join("a.PNG"), Tensor::new([[[-1.0f32, 0.2, 7.0], [0.4, 0.6, 1.0]]]));
+    write_image(&path, &image)?;
+    assert_error(write_image(&path, &image.log()), &["NaN"]);
+    assert_error(write_image(&path, &image.swapaxes(1, 2)), &["f32[1, 3, 2]"]);
+    assert_error(write_image(folder.path().join("a.txt"), &image), &["a.txt", "format"]);
+    assert_eq!(ImageSize::new(1, 2).read(&path)?.to_vec::<f32>()?, [0.0, 0.2, 1.0, 0.4, 0.6, 1.0]);
+    write_image(&path, &Tensor::new([[0.2f32]]))?;
+    assert_eq!(ImageSize::new(1, 1).read(&path)?.to_vec::<f32>()?, [0.2; 3]);
+    Ok(())
+}

@@ -84,7 +84,7 @@ fn tokens_are_cut_into_examples_and_checked() {
         (tokens.len(), text(batch.inputs), text(batch.targets)),
         (2, "abcdé".into(), "bcdéf".into())
     );
-    assert_error(tokens.vocabulary(128).batch(&[1]), &["token 195 at position 4"]);
+    assert_error(tokens.vocab_size(128).batch(&[1]), &["token 195 at position 4"]);
     assert_error(Tokens::text(&path, 7), &["text", "7 tokens make no example"]);
     assert_error(Tokens::binary(&path, DType::U32, 1), &["text", "10 bytes"]);
     assert_error(Tokens::new(&Tensor::new([1i16, -1]), 1).unwrap().batch(&[0]), &["token -1"]);

@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use gradlo_core::machine::{self, cuda, tpu};
+use gradlo_core::Platform;
+use gradlo_core::machine::{self, cuda, tpu, variable};
 use gradlo_pjrt::install::{self, CPU, CUDA, MPI, Package, TPU};
 
 /// CUDA 13 needs this driver.
@@ -30,10 +31,6 @@ impl Report {
     }
 }
 
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok()
-}
-
 /// Returns the exit status.
 pub fn run() -> anyhow::Result<u8> {
     let (mut report, root, cache) = (Report::default(), machine::root(), install::cache_dir());
@@ -46,18 +43,15 @@ pub fn run() -> anyhow::Result<u8> {
     report.check("cache", writable(cache.as_deref()));
 
     let (gpus, list) = (cuda::present(&root), variable("CUDA_VISIBLE_DEVICES"));
-    let (has_gpu, chips) =
-        (!gpus.is_empty() && !list.as_deref().is_some_and(cuda::hides_all), tpu::chips(&root));
-    let is_on_cpu = set("GRADLO_PLATFORM").is_some_and(|name| name.eq_ignore_ascii_case("cpu"))
-        || set("GRADLO_HOST_DEVICE_COUNT").is_some()
-        || (!has_gpu && chips == 0);
+    let (platform, chips) = (machine::chosen_platform()?, tpu::chips(&root));
+    let is_on_cpu = matches!(platform, None | Some(Platform::Cpu));
     if is_on_cpu {
         report.check(
             "accelerators",
             Ok(format!("{} GPUs and {chips} TPU chips, none in use", gpus.len())),
         );
         report.check("CPU plugin", library(&CPU, "GRADLO_PLUGIN", "cpu"));
-    } else if chips > 0 {
+    } else if platform == Some(Platform::Tpu) {
         report.check("TPU chips", Ok(chips));
         report.check("TPU lock", tpu::check_lock(&root, &variable).map(|()| "free"));
         let own = if set("GRADLO_PLUGIN").is_some() { "GRADLO_PLUGIN" } else { "TPU_LIBRARY_PATH" };

@@ -59,3 +59,19 @@ fn main() -> ExitCode {
         error.downcast_ref().map_or(1, |&Interrupted(signal)| 128 + signal as u8)
     }))
 }
+
+#[test]
+fn the_commands_of_the_manual_are_understood() {
+    let docs = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs");
+    let pages = docs.read_dir().unwrap().map(|page| page.unwrap().path());
+    let pages = pages.chain([docs.join("../README.md")]).flat_map(std::fs::read_to_string);
+    let text = String::from_iter(pages).replace("\\\n", "");
+    let blocks = text.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
+    let commands: Vec<_> =
+        blocks.flat_map(str::lines).filter(|line| line.starts_with("gradlo ")).collect();
+    for command in &commands {
+        let parsed = Command::try_parse_from(shlex::split(command).unwrap());
+        assert!(parsed.is_ok(), "{command}: {}", parsed.err().unwrap());
+    }
+    assert!(commands.len() >= 8, "{commands:?}");
+}

@@ -25,13 +25,13 @@ struct Args {
     tokens: usize,
     /// Sample at this temperature
     #[arg(long)]
-    temperature: Option<f32>,
+    temperature: Option<f64>,
     /// Sample among the K most likely tokens
     #[arg(long, value_name = "K")]
     top_k: Option<usize>,
     /// Sample among the fewest tokens whose probabilities add up to P
     #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
+    top_p: Option<f64>,
     /// The seed of the sampling
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -40,7 +40,7 @@ struct Args {
 fn sampling(args: &Args) -> anyhow::Result<Sampling> {
     let is_asked_for = args.top_k.is_some() || args.top_p.is_some();
     let temperature = args.temperature.unwrap_or(if is_asked_for { 1.0 } else { 0.0 });
-    ensure!((0.0..f32::INFINITY).contains(&temperature), "--temperature must be 0 or more");
+    ensure!((0.0..f64::INFINITY).contains(&temperature), "--temperature must be 0 or more");
     ensure!(
         args.top_p.is_none_or(|share| (0.0..=1.0).contains(&share)),
         "--top-p must be from 0 to 1"

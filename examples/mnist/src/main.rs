@@ -93,10 +93,8 @@ fn main() -> gradlo::Result<()> {
     progress.finish()?;
 
     let step = replicate(&mesh, test_step);
-    for batch in test.epoch(0) {
-        metrics.add("accuracy", step.call(&state.model, batch?)?)?;
-    }
-    println!("test_accuracy: {:.2}", 100.0 * metrics.take()?["accuracy"]);
+    let accuracy = Mean::over(test.epoch(0).map(|batch| step.call(&state.model, batch?)))?;
+    println!("test_accuracy: {:.2}", 100.0 * accuracy);
 
     let ones = Tensor::full([runtime.local_devices().len()], 1);
     println!("{:?}", pmap(|one: Tensor| one.psum()).call(ones)?.to_vec::<i32>()?);

@@ -92,14 +92,7 @@ impl Args {
         let mut axes = AXES.map(|name| (name, 1));
         axes[0].1 = if self.mesh.is_empty() { devices.len() } else { 1 };
         self.mesh.iter().for_each(|&(axis, size)| axes[axis].1 = size);
-        let mesh = Mesh::new(devices, &axes)?.batch_over(&["data", "fsdp"])?;
-        ensure!(
-            mesh.size() == devices.len(),
-            "--mesh ({mesh}) uses {} of the {} devices",
-            mesh.size(),
-            devices.len()
-        );
-        Ok(mesh)
+        Ok(Mesh::new(devices, &axes)?.batch_over(&["data", "fsdp"])?)
     }
 
     pub fn model(&self, rng: &mut Rng) -> anyhow::Result<CausalLm> {
@@ -125,16 +118,16 @@ impl Args {
 
     pub fn tokens(&self, model: &CausalLm) -> anyhow::Result<Tokens> {
         ensure!(
-            self.seq <= model.context(),
+            self.seq <= model.context_length(),
             "--seq exceeds the model's context of {}",
-            model.context()
+            model.context_length()
         );
         let Some(path) = &self.data else {
             // Each token is 1 to 3 above the last, so the loss can fall to ln 3.
             let walk = Rng::new(0).integers([1 << 21], 1..4).to_vec::<i32>()?.into_iter().scan(
                 0,
                 |at, step| {
-                    *at = (*at + step) % model.vocabulary() as i32;
+                    *at = (*at + step) % model.vocab_size() as i32;
                     Some(*at)
                 },
             );
@@ -160,6 +153,6 @@ impl Args {
                 )?
             }
         };
-        Ok(tokens.vocabulary(model.vocabulary()))
+        Ok(tokens.vocab_size(model.vocab_size()))
     }
 }

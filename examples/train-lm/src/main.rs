@@ -47,7 +47,7 @@ fn flops_per_token(model: &CausalLm, seq: usize) -> usize {
         .collect();
     let (width, heads) =
         (queries.first().map_or(0, |shape| shape[0]), queries.iter().map(|shape| shape[1]));
-    3 * 2 * (weights + seq * heads.sum::<usize>() + width * model.vocabulary())
+    3 * 2 * (weights + seq * heads.sum::<usize>() + width * model.vocab_size())
 }
 
 /// With the tokenizer of the model that it was tuned from.
@@ -126,7 +126,7 @@ fn main() -> anyhow::Result<ExitCode> {
     checkpoints.iter_mut().try_for_each(Checkpoints::wait)?;
 
     if let Some(folder) = args.export.as_ref().filter(|_| !stop.is_requested()) {
-        let model = gradlo::gather(&state.model)?;
+        let model = gradlo::process_allgather(&state.model)?;
         if is_first {
             gradlo::without_deadline(|| export(&model, args.model.as_deref(), folder))?;
         }

@@ -44,8 +44,8 @@ impl KvCache {
             type_of(&self.keys)
         );
         let fits = self.len.greater_equal(0) & self.len.less_equal(held[2] - new[2]);
-        self.keys = self.keys.dynamic_update_slice(2, &self.len, keys);
-        self.values = self.values.dynamic_update_slice(2, &self.len, values);
+        self.keys = self.keys.dynamic_update_slice(&self.len, keys, 2);
+        self.values = self.values.dynamic_update_slice(&self.len, values, 2);
         self.len += keys.shape()[2];
         fits
     }

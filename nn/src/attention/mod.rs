@@ -124,7 +124,13 @@ impl Attention {
 
     /// Lets the positions of `x` attend to those of `memory`, such as an encoder's output.
     #[track_caller]
-    pub fn cross(&self, x: &Tensor, memory: &Tensor, mask: &Mask, mode: &mut Mode) -> Tensor {
+    pub fn forward_cross(
+        &self,
+        x: &Tensor,
+        memory: &Tensor,
+        mask: &Mask,
+        mode: &mut Mode,
+    ) -> Tensor {
         self.between(x, memory, mask, None, mode)
     }
 

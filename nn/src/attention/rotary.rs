@@ -8,6 +8,7 @@ use gradlo_core::{Tensor, Tree, one_program};
 /// `transformers`.
 #[derive(Clone, Debug, Tree)]
 #[tree(crate = gradlo_core)]
+#[non_exhaustive]
 pub struct Rotary {
     /// The angle for each position, in radians, of each pair. Scale them for longer contexts.
     pub frequencies: Vec<f32>,
@@ -45,9 +46,9 @@ impl Rotary {
             let angles =
                 (positions.cast(wide.dtype()).expand_dims(-1) * frequencies).expand_dims(-3);
             let (cos, sin) = (angles.cos(), angles.sin());
-            let [a, b] = wide.slice_along(-1, 0..2 * pairs).split(-1);
+            let [a, b] = wide.slice_along(0..2 * pairs, -1).split(-1);
             let mut parts = vec![&a * &cos - &b * &sin, b * cos + a * sin];
-            parts.extend((size > 2 * pairs).then(|| wide.slice_along(-1, 2 * pairs..size)));
+            parts.extend((size > 2 * pairs).then(|| wide.slice_along(2 * pairs..size, -1)));
             Tensor::concat(&parts, -1).cast(x.dtype())
         })
     }

@@ -28,15 +28,8 @@ const LOCK: &str = ".lock";
 ///
 /// Credentials come from the `GOOGLE_*` or `AWS_*` variables, or else from the machine's service
 /// account. Its lock is a lease, so a run that follows a killed one waits 12 seconds for it.
-///
-/// ```no_run
-/// use gradlo::train::{Bucket, Checkpoints};
-///
-/// let steps = Checkpoints::read_only(Bucket::new("gs://my-bucket/run-1")?).steps()?;
-/// # Ok::<(), gradlo::Error>(())
-/// ```
 #[derive(Debug)]
-pub struct Bucket {
+pub(crate) struct Bucket {
     address: String,
     store: Arc<dyn ObjectStore>,
     folder: Path,
@@ -51,8 +44,7 @@ impl Bucket {
         };
         let (scheme, rest) = address.split_once("://").unwrap_or_default();
         let (bucket, folder) = rest.split_once('/').unwrap_or((rest, ""));
-        let is_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-        let is_bucket = !bucket.is_empty() && bucket.chars().all(is_name);
+        let is_bucket = gradlo_core::bytes::is_plain(bucket, "-._");
         #[allow(deprecated, reason = "the default provider is a large C library to build")]
         let _ = rustls::crypto::ring::default_provider().install_default();
         // Plain HTTP is used only where the user names such an endpoint.

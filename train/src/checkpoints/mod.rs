@@ -73,26 +73,35 @@ impl Checkpoints {
     ///
     /// With the feature `buckets`, the folder may be a `gs://` or `s3://` address.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        #[cfg(feature = "buckets")]
-        if gradlo_core::bytes::is_address(folder.as_ref()) {
-            return Self::with_storage(crate::Bucket::new(&folder.as_ref().to_string_lossy())?);
-        }
-        Self::with_storage(Folder::new(folder))
+        Self::writing(storage_at(folder.as_ref())?)
     }
 
-    /// As [`open`](Self::open), in any storage.
-    pub fn with_storage(mut storage: impl Storage) -> Result<Self> {
-        let crew = Crew::gather(&mut storage)?;
-        let mut checkpoints = Self::read_only(storage);
+    /// Opens checkpoints only to read them, which is possible while a run writes more.
+    pub fn open_read_only(folder: impl AsRef<Path>) -> Result<Self> {
+        storage_at(folder.as_ref()).map(Self::reading)
+    }
+
+    /// As [`open`](Self::open), in a storage of your own.
+    pub fn with_storage(storage: impl Storage) -> Result<Self> {
+        Self::writing(Box::new(storage))
+    }
+
+    /// As [`open_read_only`](Self::open_read_only), in a storage of your own.
+    pub fn with_storage_read_only(storage: impl Storage) -> Self {
+        Self::reading(Box::new(storage))
+    }
+
+    fn writing(mut storage: Box<dyn Storage>) -> Result<Self> {
+        let crew = Crew::gather(&mut *storage)?;
+        let mut checkpoints = Self::reading(storage);
         checkpoints.crew = crew;
         checkpoints.scores = Some(shelf::scores(&*checkpoints.storage)?);
         Ok(checkpoints)
     }
 
-    /// Opens checkpoints only to read them, which is possible while a run writes more.
-    pub fn read_only(storage: impl Storage) -> Self {
+    fn reading(storage: Box<dyn Storage>) -> Self {
         Self {
-            storage: Arc::new(storage),
+            storage: storage.into(),
             crew: Crew::default(),
             keep: Keep::default(),
             scores: None,
@@ -308,7 +317,7 @@ impl Checkpoints {
         let (weights, manifest) = self.read(step)?;
         let unfit = |cause: &dyn std::fmt::Display| {
             Error::new(
-                ErrorKind::Io,
+                ErrorKind::Mismatch,
                 format!("cannot restore step {step} from {}: {cause}", self.storage),
             )
         };
@@ -345,6 +354,20 @@ impl Drop for Checkpoints {
             eprintln!("gradlo: {error}");
         }
     }
+}
+
+impl std::fmt::Debug for Checkpoints {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "Checkpoints({})", self.storage)
+    }
+}
+
+fn storage_at(folder: &Path) -> Result<Box<dyn Storage>> {
+    #[cfg(feature = "buckets")]
+    if gradlo_core::bytes::is_address(folder) {
+        return Ok(Box::new(crate::bucket::Bucket::new(&folder.to_string_lossy())?));
+    }
+    Ok(Box::new(Folder::new(folder)))
 }
 
 fn usage(mistake: String) -> Error {

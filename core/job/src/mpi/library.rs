@@ -7,7 +7,7 @@ use std::path::Path;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
-use super::pmi;
+use super::pmi::Pmi;
 use crate::{Job, Result, spawn};
 
 /// The ABI's handles are pointers, and the predefined ones small numbers.
@@ -92,7 +92,9 @@ impl Library {
     pub fn start(job: &'static Job, path: &Path) -> Result<&'static Self> {
         let (ours, theirs) = UnixStream::pair().map_err(|error| error.to_string())?;
         spawn("pmi", move || {
-            if let Err(cause) = pmi::serve(job, &ours) {
+            let barrier = &|| job.meet_at("pmi", &()).map(drop);
+            let pmi = Pmi { count: job.count(), id: job.id(), store: job, barrier };
+            if let Err(cause) = pmi.serve(&ours, &ours) {
                 job.fail(&format!("has failed in MPICH: {cause}"));
                 // With its end closed, MPICH would abort before the cause has been printed.
                 std::mem::forget(ours);

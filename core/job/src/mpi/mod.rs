@@ -6,7 +6,7 @@
 mod group;
 mod library;
 mod local;
-mod pmi;
+pub(crate) mod pmi;
 mod rendezvous;
 
 use std::collections::HashMap;

@@ -1,7 +1,7 @@
 //! The store on process 0: keys, meetings and heartbeats, over one connection from each process.
 
 mod connect;
-mod server;
+pub(crate) mod server;
 mod watch;
 pub(crate) mod wire;
 

@@ -15,7 +15,7 @@ const MAX_STRANGERS: usize = 64;
 /// What the store counts for an entry, besides its bytes.
 const OVERHEAD: usize = 128;
 
-struct Server {
+pub(crate) struct Server {
     terms: Terms,
     opened: Instant,
     members: Vec<Option<Member>>,
@@ -42,19 +42,7 @@ struct Member {
 
 /// Serves a job of `count` processes, until this process ends.
 pub fn serve(listener: TcpListener, count: usize, secret: Secret, terms: Terms) -> Result<()> {
-    let server = Arc::new(Mutex::new(Server {
-        terms,
-        opened: Instant::now(),
-        members: (0..count).map(|_| None).collect(),
-        has_started: false,
-        is_over: false,
-        refused: None,
-        keys: HashMap::new(),
-        meetings: HashMap::new(),
-        stored: 0,
-        watches: (0..count).map(|_| Watch::new()).collect(),
-        deadlocked: Duration::ZERO,
-    }));
+    let server = Arc::new(Mutex::new(Server::new(count, terms)));
     let secret = Arc::new(secret);
     spawn("store", move || {
         for stream in listener.incoming() {
@@ -78,13 +66,8 @@ fn attend(server: &Mutex<Server>, stream: TcpStream, secret: Arc<Secret>) -> std
     drop(secret);
     let deadline = lock(server).terms.deadline;
     let mut reader = Patient::new(&stream, deadline)?;
-    let Request::Join { index, count, host, pid } = wire::receive(&mut reader, 1 << 10)? else {
-        return Ok(());
-    };
-    let member = Member { stream, host, pid, at: "its start".into(), is_at_end: false };
-    if !lock(server).seat(index, count, member) {
-        return Ok(());
-    }
+    let join = wire::receive(&mut reader, 1 << 10)?;
+    let Some(index) = lock(server).seat(join, stream) else { return Ok(()) };
     loop {
         let request = wire::receive(&mut reader, MAX_REQUEST);
         let mut server = lock(server);
@@ -100,15 +83,33 @@ fn attend(server: &Mutex<Server>, stream: TcpStream, secret: Arc<Secret>) -> std
 }
 
 impl Server {
-    /// Returns whether the process is now a member.
-    fn seat(&mut self, index: usize, count: usize, mut new: Member) -> bool {
+    pub fn new(count: usize, terms: Terms) -> Self {
+        Self {
+            terms,
+            opened: Instant::now(),
+            members: (0..count).map(|_| None).collect(),
+            has_started: false,
+            is_over: false,
+            refused: None,
+            keys: HashMap::new(),
+            meetings: HashMap::new(),
+            stored: 0,
+            watches: (0..count).map(|_| Watch::new()).collect(),
+            deadlocked: Duration::ZERO,
+        }
+    }
+
+    /// Takes a process's first request. Returns its index, if it is now a member.
+    pub fn seat(&mut self, join: Request, stream: TcpStream) -> Option<usize> {
+        let Request::Join { index, count, host, pid } = join else { return None };
+        let mut new = Member { stream, host, pid, at: "its start".into(), is_at_end: false };
         let (size, name) = (self.members.len(), format!("pid {} on {}", new.pid, new.host));
         let mistake = match self.members.get(index) {
             _ if self.is_over => format!("the job has ended before {name} came"),
             Some(None) if count == size => {
                 self.members[index] = Some(new);
                 self.start().unwrap_or_else(|cause| self.fail(&cause));
-                return true;
+                return Some(index);
             }
             _ if self.has_started => format!(
                 "its process {index} is running, so {name} is refused. If a process of the job \
@@ -129,7 +130,7 @@ impl Server {
         if !self.has_started {
             self.fail(&mistake);
         }
-        false
+        None
     }
 
     fn start(&mut self) -> Result<()> {
@@ -148,7 +149,7 @@ impl Server {
         (0..self.members.len()).rev().try_for_each(|index| self.send(index, &started))
     }
 
-    fn answer(&mut self, index: usize, request: Request) -> Result<()> {
+    pub fn answer(&mut self, index: usize, request: Request) -> Result<()> {
         match request {
             Request::Join { .. } => Err(self.blame(index, "has joined twice")),
             Request::Fail(cause) => Err(self.blame(index, &cause)),

@@ -5,8 +5,9 @@ mod packages;
 mod verify;
 
 use std::env::consts::{ARCH, OS};
-use std::fs::{DirBuilder, File};
+use std::fs::{DirBuilder, File, Metadata};
 use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use packages::Build;
@@ -25,17 +26,29 @@ pub fn cache_dir() -> Option<PathBuf> {
     path_from("GRADLO_CACHE_DIR").or_else(|| Some(users()?.join("gradlo")))
 }
 
-/// Creates a folder and its parents for this user alone, since the cache holds machine code.
+/// Creates a folder and its parents for this user alone, since the cache holds machine code. One
+/// that is there already must be [safe](is_safe).
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
-    let mut builder = DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    builder.recursive(true).create(path)
+    DirBuilder::new().mode(0o700).recursive(true).create(path)?;
+    match is_safe(&path.metadata()?) {
+        true => Ok(()),
+        false => Err(io::Error::other(
+            "another user can change it, so it is not trusted until you delete it",
+        )),
+    }
+}
+
+/// Whether nobody but this user and root can have written a file or a folder.
+pub fn is_safe(found: &Metadata) -> bool {
+    // SAFETY: the call takes nothing, and cannot fail.
+    [0, unsafe { libc::geteuid() }].contains(&found.uid()) && found.mode() & 0o022 == 0
 }
 
 impl Package {
     /// The library, if it is whole in `cache`, or else in the active Python environment.
     pub fn find(&self, cache: Option<&Path>) -> Option<PathBuf> {
+        let cache =
+            cache.filter(|cache| cache.join(PLUGINS).metadata().is_ok_and(|at| is_safe(&at)));
         let cached = cache.and_then(|cache| self.intact_in(&self.folder(cache)));
         cached.or_else(|| self.in_python_environment())
     }
@@ -51,7 +64,7 @@ impl Package {
         let Self { name, version, .. } = self;
         Err(match cache.and_then(|cache| self.library_in(&self.folder(cache))) {
             Some(path) => self.failed(format!(
-                "the file is damaged ({}). Unset GRADLO_AUTO_INSTALL to install it anew",
+                "the file is damaged, or others can change it ({}). Unset GRADLO_AUTO_INSTALL to install it anew",
                 path.display()
             )),
             None => self.failed_without_own(format!(
@@ -75,8 +88,8 @@ impl Package {
         let parent = folder.parent().expect("the folder lies in the cache");
         let unwritable = |error: io::Error| {
             self.failed(format!(
-                "cannot write to {}: {error}. Set GRADLO_CACHE_DIR to a folder that you can write \
-                 to",
+                "cannot write to {}: {error}. Set GRADLO_CACHE_DIR to a folder that only you can \
+                 write to",
                 parent.display()
             ))
         };
@@ -122,7 +135,11 @@ impl Package {
     }
 
     fn folder(&self, cache: &Path) -> PathBuf {
-        cache.join(format!("plugins/{}-{}-{ARCH}", self.name, self.version.trim_end_matches(".*")))
+        cache.join(format!(
+            "{PLUGINS}/{}-{}-{ARCH}",
+            self.name,
+            self.version.trim_end_matches(".*")
+        ))
     }
 
     fn requirements(&self) -> String {
@@ -171,4 +188,5 @@ impl Package {
     }
 }
 
+const PLUGINS: &str = "plugins";
 const REQUIREMENTS: &str = "requirements.txt";

@@ -147,9 +147,7 @@ fn watch() {
         if cache.spare.is_empty() && idle > 0 {
             cache.is_watched = false;
             drop(cache);
-            // SAFETY: it takes no pointer, and locks the allocator.
-            unsafe { libc::malloc_trim(0) };
-            return;
+            return crate::return_freed_memory();
         }
     }
 }

@@ -9,8 +9,9 @@ use std::thread::JoinHandle;
 use anyhow::Context;
 use rustix::process::Signal;
 
+use super::meeting::{Meeting, port};
 use super::supervisor::{Backend, Ends};
-use super::task::{Meeting, Task, port};
+use super::task::Task;
 use super::{keeper, output};
 
 pub struct Local<'a> {

@@ -3,6 +3,7 @@
 pub mod interrupt;
 mod keeper;
 mod local;
+pub mod meeting;
 pub mod output;
 pub mod program;
 pub mod ray;

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use gradlo_job::Secret;
+use gradlo_core::bytes::is_plain;
 
 use super::program::Program;
 
@@ -73,8 +73,7 @@ impl Variable {
         let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=');
         let name = String::from_utf8_lossy(parts.next().unwrap_or_default()).into_owned();
         ensure!(
-            name.starts_with(|c: char| !c.is_ascii_digit())
-                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
+            name.starts_with(|c: char| !c.is_ascii_digit()) && is_plain(&name, "_"),
             "--env takes NAME=VALUE or NAME, where a name has letters, digits and _, and starts \
              with no digit"
         );
@@ -118,40 +117,4 @@ pub fn own_settings() -> impl Iterator<Item = OsString> {
         OWN_SETTINGS.iter().any(|own| name.as_bytes().starts_with(own.as_bytes()))
     };
     std::env::vars_os().map(|(name, _)| name).filter(is_own)
-}
-
-/// Some random hexadecimal digits, to name something by.
-pub fn random_name() -> String {
-    Secret::generate()[..12].into()
-}
-
-/// A random port above those that Linux gives to outgoing connections.
-pub fn port() -> u16 {
-    61440 + u16::from_str_radix(&random_name()[..3], 16).expect("they are digits")
-}
-
-/// Where the ranks of one run meet. Its secret is new, so that no rank of an earlier run joins.
-pub struct Meeting {
-    coordinator: String,
-    secret: String,
-    processes: usize,
-    restarts: usize,
-}
-
-impl Meeting {
-    pub fn new(host: &str, port: u16, processes: usize, restarts: usize) -> Self {
-        let coordinator =
-            if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
-        Self { coordinator, secret: Secret::generate(), processes, restarts }
-    }
-
-    pub fn variables(&self, rank: usize) -> [Variable; 5] {
-        [
-            Variable::new("GRADLO_PROCESS_INDEX", rank),
-            Variable::new("GRADLO_PROCESS_COUNT", self.processes),
-            Variable::new("GRADLO_COORDINATOR", &self.coordinator),
-            Variable::new("GRADLO_SECRET", &self.secret),
-            Variable::new("GRADLO_RESTART_COUNT", self.restarts),
-        ]
-    }
 }

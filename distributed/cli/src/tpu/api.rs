@@ -7,6 +7,7 @@ use google_cloud_gax::error::rpc::Code;
 use google_cloud_gax::retry_policy::NeverRetry;
 use google_cloud_tpu_v2::model::{GuestAttributes, Node, QueuedResource};
 use google_cloud_tpu_v2::{Error, client};
+use gradlo_core::bytes::is_plain;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::launch::interrupt;
@@ -82,9 +83,8 @@ impl Api {
             .zip(zone)
             .context("name the project and the zone, with --project and --zone")?;
         for name in [&project, &zone] {
-            let is_plain = |c: char| c.is_ascii_alphanumeric() || "-.:".contains(c);
             ensure!(
-                name.starts_with(char::is_alphanumeric) && name.chars().all(is_plain),
+                name.starts_with(char::is_alphanumeric) && is_plain(name, "-.:"),
                 "{name:?} is no project or zone"
             );
         }

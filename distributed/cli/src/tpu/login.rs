@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, ensure};
 use google_cloud_tpu_v2::model::Node;
+use gradlo_core::bytes::is_plain;
 use tempfile::NamedTempFile;
 
 use super::pod::Pod;
@@ -54,9 +55,8 @@ impl LoginArgs {
                 key.display()
             )
         })?;
-        let (user, is_plain) =
-            (&self.ssh_user, |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c));
-        ensure!(!user.is_empty() && user.chars().all(is_plain), "{user:?} is no user's name");
+        let user = &self.ssh_user;
+        ensure!(is_plain(user, "-_."), "{user:?} is no user's name");
         let known_hosts = NamedTempFile::new()?;
         let own = [
             path_option("IdentityFile", &key),

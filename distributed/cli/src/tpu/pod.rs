@@ -7,12 +7,13 @@ use google_cloud_gax::error::rpc::Code;
 use google_cloud_tpu_v2::model::node::State;
 use google_cloud_tpu_v2::model::queued_resource_state::{State as Queue, StateInitiator};
 use google_cloud_tpu_v2::model::{Node, QueuedResource};
+use gradlo_core::bytes::is_plain;
 
 use super::api::{self, Api};
 use super::shape::Order;
 use crate::launch::interrupt;
+use crate::launch::meeting::random_name;
 use crate::launch::output::say;
-use crate::launch::task::random_name;
 
 /// The label that tells a pod of this process from any other of the same name.
 const MAKER: &str = "gradlo-maker";
@@ -110,9 +111,8 @@ pub fn pause(since: Instant) -> anyhow::Result<()> {
 
 impl<'a> Pod<'a> {
     pub fn new(api: &'a Api, name: String, mut order: Option<Order>) -> anyhow::Result<Self> {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
         ensure!(
-            name.starts_with(char::is_alphanumeric) && name.chars().all(is_plain),
+            name.starts_with(char::is_alphanumeric) && is_plain(&name, "-_"),
             "a pod's name has letters, digits and dashes, unlike {name:?}"
         );
         let maker = random_name();

@@ -20,11 +20,12 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::interrupt;
+use super::meeting::{Meeting, port, random_name};
 use super::output::say;
 use super::program::{DESCRIBE_HOST, Needs, System};
 use super::script::{RUN_ENCODED, SWEEP, Script};
 use super::supervisor::{Backend, Ends};
-use super::task::{Meeting, Task, port, random_name};
+use super::task::Task;
 
 /// Ray's account of what is in use can be this old.
 const STALE: Duration = Duration::from_secs(12);

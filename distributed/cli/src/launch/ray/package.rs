@@ -8,8 +8,9 @@ use anyhow::{Context, bail, ensure};
 use zip::write::{SimpleFileOptions, ZipWriter};
 
 use super::api::{self, Api};
+use crate::launch::meeting::random_name;
 use crate::launch::script::Script;
-use crate::launch::task::{Task, random_name};
+use crate::launch::task::Task;
 
 /// The most that Ray takes.
 const LIMIT: usize = 100 << 20;

@@ -13,10 +13,11 @@ use rank::{Orders, Rank};
 use rustix::process::Signal;
 
 use super::interrupt;
+use super::meeting::{Meeting, port};
 use super::output::say;
 use super::program::Needs;
 use super::supervisor::{Backend, Ends};
-use super::task::{Meeting, Task, port};
+use super::task::Task;
 
 pub struct Ssh<'a> {
     pub hosts: Vec<Host>,

@@ -9,9 +9,10 @@ use anyhow::Context;
 use sha2::{Digest, Sha256};
 
 use super::host::Host;
+use crate::launch::meeting::random_name;
 use crate::launch::program::Copy;
 use crate::launch::script::Script;
-use crate::launch::task::{Task, random_name};
+use crate::launch::task::Task;
 
 /// Programs are kept by their hashes, for a week after their last launch.
 const PROGRAMS: &str = r#""${XDG_CACHE_HOME:-$HOME/.cache}"/gradlo/launched"#;

@@ -1,16 +1,19 @@
-//! Tensors as bytes, and files of bytes: what readers and writers of formats build on.
+//! Tensors as bytes: what readers and writers of formats build on.
+
+mod files;
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::ops::{Deref, Range};
 use std::path::Path;
 use std::sync::Arc;
 
+pub use files::{PARTIAL, check_local, is_address, is_plain, replace_file, unreadable, unwritable};
 use gradlo_pjrt::HostMemory;
 
 use crate::shape::Type;
 use crate::tensor::{Data, Host};
-use crate::{DType, Error, ErrorKind, Result, Tensor};
+use crate::{DType, Error, Result, Tensor};
 
 /// Memory that is cheap to share, and to cut into tensors.
 #[derive(Clone)]
@@ -98,68 +101,4 @@ pub fn owned(tensor: &Tensor) -> Result<Tensor> {
         }
         _ => Ok(tensor.clone()),
     }
-}
-
-/// The error for a file that cannot be read, or does not hold what it should.
-pub fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot read {}: {cause}", path.display()))
-}
-
-/// The error for a file that cannot be written.
-pub fn unwritable(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot write {}: {cause}", path.display()))
-}
-
-/// Whether a path is an address, such as `gs://bucket/run`, also after it has lost a slash.
-pub fn is_address(path: &Path) -> bool {
-    let is_scheme =
-        |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric());
-    path.to_string_lossy().split_once(":/").is_some_and(|(scheme, _)| is_scheme(scheme))
-}
-
-/// Refuses an address as a place to write to. It would become a local folder named `gs:`, which is
-/// lost with its machine.
-pub fn check_local(path: &Path) -> io::Result<()> {
-    if is_address(path) {
-        return Err(io::Error::other(
-            "it is an address, and this needs a local path. Only checkpoints can go to a gs:// or \
-             s3:// address, with gradlo's feature `buckets`",
-        ));
-    }
-    Ok(())
-}
-
-/// What the name of a file ends with until [`replace_file`] has written all of it.
-pub const PARTIAL: &str = ".partial";
-
-/// Writes a file, and the folders that lead to it. After a failure, a kill or a loss of power it is
-/// either whole or as it was. Until then its name is followed by a dot, 6 letters and [`PARTIAL`].
-pub fn replace_file(
-    path: &Path,
-    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> Result<()> {
-    let replace = || {
-        check_local(path)?;
-        let path = std::path::absolute(path)?;
-        let (folder, name) =
-            path.parent().zip(path.file_name()).ok_or(io::ErrorKind::IsADirectory)?;
-        let new_folders = folder.ancestors().take_while(|folder| !folder.exists()).count();
-        std::fs::create_dir_all(folder)?;
-        let mut prefix = name.to_owned();
-        prefix.push(".");
-        let mut builder = tempfile::Builder::new();
-        let file = builder
-            .prefix(&prefix)
-            .suffix(PARTIAL)
-            .make_in(folder, |path| File::create_new(path))?;
-        if let Ok(old) = path.metadata() {
-            file.as_file().set_permissions(old.permissions())?;
-        }
-        let mut writer = BufWriter::new(file.as_file());
-        write(&mut writer)?;
-        writer.into_inner()?.sync_all()?;
-        file.persist(&path)?;
-        folder.ancestors().take(new_folders + 1).try_for_each(|at| File::open(at)?.sync_all())
-    };
-    replace().map_err(|error: io::Error| unwritable(path, error))
 }

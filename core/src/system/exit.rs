@@ -1,7 +1,4 @@
-//! What gradlo asks of the C library: of its allocator, of files in memory, and of the end of the
-//! process.
-
-#![allow(unsafe_code)]
+//! Ends the process safely, while the plugin or the job may still be at work.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock};
@@ -10,22 +7,6 @@ use std::time::{Duration, Instant};
 use gradlo_job::Job;
 
 use crate::cache::lock;
-
-/// Hands the heap's free pages back. The compiler leaves many, which large buffers would not reuse.
-pub(crate) fn return_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: the call takes no pointers, and locks the allocator.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
-/// Maps a file for reading.
-pub(crate) fn map(file: &std::fs::File) -> std::io::Result<memmap2::Mmap> {
-    // SAFETY: this is sound while nobody changes the file in place, which the docs ask of each file
-    // that stays mapped. gradlo's own writers replace a file by renaming another over it.
-    unsafe { memmap2::Mmap::map(file) }
-}
 
 static AT_WORK: AtomicUsize = AtomicUsize::new(0);
 
