@@ -1,7 +1,7 @@
 //! Arithmetic on the elements of several arrays, with several results, in one pass over memory.
 
 use crate::scratch::Scratch;
-use crate::simd::{Simd, Span, Vector, for_spans, inlined, prefetch, with_simd};
+use crate::simd::{Simd, Span, Vector, prefetch, with_simd};
 use crate::threads::VALUES_PER_TASK;
 use crate::{Threads, pieces};
 
@@ -52,10 +52,13 @@ struct Instruction {
     is_stored: bool,
 }
 
-fn instructions(steps: &[Step], results: impl Iterator<Item = usize>) -> Vec<Instruction> {
+fn instructions(steps: &[Step], results: &[usize]) -> Vec<Instruction> {
     let (mut all, mut is_read) = (Vec::<Instruction>::new(), vec![false; steps.len()]);
     for (index, &step) in steps.iter().enumerate() {
-        let Some([a, b]) = step.operands() else { continue };
+        assert!(step.operands().into_iter().flatten().all(|at| at < index));
+        // A result that is only a load is copied, as its array may be written before it is.
+        let copy = results.contains(&index).then_some([index; 2]);
+        let Some([a, b]) = step.operands().or(copy) else { continue };
         let held = all.last().map(|last| last.index);
         let is_swapped = held == Some(b) && a != b;
         let (first, other) =
@@ -63,7 +66,7 @@ fn instructions(steps: &[Step], results: impl Iterator<Item = usize>) -> Vec<Ins
         first.into_iter().chain([other]).for_each(|at| is_read[at] = true);
         all.push(Instruction { index, step, first, other, is_swapped, is_stored: false });
     }
-    results.for_each(|at| is_read[at] = true);
+    results.iter().for_each(|&at| is_read[at] = true);
     all.iter_mut().for_each(|instruction| instruction.is_stored = is_read[instruction.index]);
     all
 }
@@ -92,7 +95,7 @@ pub fn apply(formulas: Vec<Formula>, threads: Threads) {
     let (mut shared, mut tasks, mut total) = (Vec::new(), Vec::new(), 0);
     for Formula { steps, sources, mut outputs } in formulas {
         total += outputs[0].1.len();
-        let program = instructions(steps, outputs.iter().map(|output| output.0));
+        let program = instructions(steps, &Vec::from_iter(outputs.iter().map(|output| output.0)));
         for range in pieces(0..outputs[0].1.len(), VALUES_PER_TASK / 2) {
             let parts = outputs.iter_mut().map(|(step, rest)| {
                 (*step, rest.split_off_mut(..range.len()).expect("they are equally long"))
@@ -101,15 +104,26 @@ pub fn apply(formulas: Vec<Formula>, threads: Threads) {
         }
         shared.push((steps, program, sources));
     }
-    threads.at_most(total / VALUES_PER_TASK).for_each_of(tasks, &|_,
-                                                                  (
-        formula,
-        start,
-        mut outputs,
-    )| {
+    threads.at_most(total / VALUES_PER_TASK).for_each_of(tasks, &|_, task| {
+        let (formula, start, mut outputs) = task;
         let (steps, program, sources) = &shared[formula];
         with_simd!(simd => stretch(simd, (steps, program), sources, start, &mut outputs));
     });
+}
+
+/// Where a block of a step's values lies: in its slot, or in an array.
+#[derive(Clone, Copy)]
+struct Place {
+    start: *const f32,
+    /// All ones for an array, and else zero.
+    mask: usize,
+}
+
+impl Place {
+    #[inline(always)]
+    fn at(self, offset: usize) -> *const f32 {
+        self.start.wrapping_add(offset & self.mask)
+    }
 }
 
 /// The outputs are the part of the arrays from `start` on.
@@ -122,57 +136,59 @@ fn stretch<S: Simd>(
     outputs: &mut [(usize, &mut [f32])],
 ) {
     let (len, size) = (outputs[0].1.len(), VECTORS * S::F32_LANES);
-    let mut slots = Scratch::new(steps.len() * size);
-    let mut arrays = Vec::new();
+    let outputs = Vec::from_iter(outputs.iter_mut().map(|(step, out)| (*step, out.as_mut_ptr())));
+    let (mut slots, mut arrays) = (Scratch::new(steps.len() * size), Vec::new());
     for (index, (step, slot)) in steps.iter().zip(slots.chunks_mut(size)).enumerate() {
-        match *step {
-            Step::Load(source) => match sources[source] {
-                Source::Values(&[number]) => slot.fill(number),
-                array => arrays.push((index, array)),
-            },
-            _ => assert!(step.operands().into_iter().flatten().all(|at| at < index)),
+        let Step::Load(source) = *step else { continue };
+        match sources[source] {
+            Source::Values(&[number]) => slot.fill(number),
+            Source::Values(all) => arrays.push((index, all[start..][..len].as_ptr())),
+            Source::Output(at) => arrays.push((index, outputs[at].1.cast_const())),
         }
     }
-    // A block of each step's values: in its slot, or for an array where it lies.
     let slots = slots.as_mut_ptr();
-    let mut places =
-        Vec::from_iter((0..steps.len()).map(|at| slots.wrapping_add(at * size).cast_const()));
-    for block in pieces(0..len, size) {
+    let slot = |step: usize| slots.wrapping_add(step * size);
+    let mut places = Vec::from_iter((0..steps.len()).map(|at| Place { start: slot(at), mask: 0 }));
+    arrays.iter().for_each(|&(index, start)| places[index] = Place { start, mask: usize::MAX });
+    for offset in (0..len).step_by(size) {
+        let count = size.min(len - offset);
         for &(index, array) in &arrays {
-            let values = match array {
-                Source::Values(all) => &all[start..][block.clone()],
-                Source::Output(at) => &outputs[at].1[block.clone()],
-            };
-            (0..size).step_by(16).for_each(|at| prefetch(values.as_ptr().wrapping_add(AHEAD + at)));
-            // A result that is only a load must not be read from an output that has been written.
-            places[index] = if block.len() == size && outputs.iter().all(|output| output.0 != index)
-            {
-                values.as_ptr()
-            } else {
-                let slot = slots.wrapping_add(index * size);
-                // SAFETY: the slot has room for a block, and nothing else refers to it now.
-                unsafe { slot.copy_from_nonoverlapping(values.as_ptr(), values.len()) };
-                slot
-            };
+            let block = array.wrapping_add(offset);
+            (0..size / 16).for_each(|line| prefetch(block.wrapping_add(AHEAD + 16 * line)));
+            if count < size {
+                // SAFETY: the array has `len` values, and the slot has room for a block.
+                unsafe { slot(index).copy_from_nonoverlapping(block, count) };
+                places[index] = Place { start: slot(index), mask: 0 };
+            }
         }
         // SAFETY: each place has a whole block, and the slots have one for each step.
-        unsafe { run(simd, program, &places, slots) };
-        for (step, out) in &mut *outputs {
-            let (out, from) = (&mut out[block.clone()], places[*step]);
-            // SAFETY: a result's place is its slot.
-            for_spans(
-                simd,
-                block.len(),
-                inlined!(|at: Span<S>| at.store(out, unsafe { at.read(from) })),
-            );
+        unsafe { run(simd, program, (&places, offset), slots) };
+        for &(step, out) in &outputs {
+            // SAFETY: the output has `len` values, and a result is in its slot.
+            unsafe {
+                match count == size {
+                    true => {
+                        for at in 0..VECTORS {
+                            let at = Span::whole(simd, at * S::F32_LANES);
+                            at.write(out.add(offset), at.read(slot(step)));
+                        }
+                    }
+                    false => out.add(offset).copy_from_nonoverlapping(slot(step), count),
+                }
+            }
         }
     }
 }
 
 /// # Safety
-/// A block can be read at each place, and written to the slot of each instruction.
+/// A block can be read at the offset of each place, and written to the slot of each instruction.
 #[inline(always)]
-unsafe fn run<S: Simd>(simd: S, program: &[Instruction], places: &[*const f32], slots: *mut f32) {
+unsafe fn run<S: Simd>(
+    simd: S,
+    program: &[Instruction],
+    (places, offset): (&[Place], usize),
+    slots: *mut f32,
+) {
     let (mut held, one) = ([Vector::splat(simd, 0.0); VECTORS], Vector::splat(simd, 1.0));
     for &Instruction { index, step, first, other, is_swapped, is_stored } in program {
         macro_rules! each {
@@ -187,16 +203,17 @@ unsafe fn run<S: Simd>(simd: S, program: &[Instruction], places: &[*const f32], 
             }};
         }
         if let Some(first) = first {
-            each!(places[first], |_, x| x);
+            each!(places[first].at(offset), |_, x| x);
         }
+        let other = places[other].at(offset);
         match step {
-            Step::Load(_) => unreachable!("a load is no instruction"),
-            Step::Add(..) => each!(places[other], |a, b| a + b),
-            Step::Multiply(..) => each!(places[other], |a, b| a * b),
-            Step::Subtract(..) if is_swapped => each!(places[other], |b, a| a - b),
-            Step::Subtract(..) => each!(places[other], |a, b| a - b),
-            Step::Divide(..) if is_swapped => each!(places[other], |b, a| a / b),
-            Step::Divide(..) => each!(places[other], |a, b| a / b),
+            Step::Load(_) => {}
+            Step::Add(..) => each!(other, |a, b| a + b),
+            Step::Multiply(..) => each!(other, |a, b| a * b),
+            Step::Subtract(..) if is_swapped => each!(other, |b, a| a - b),
+            Step::Subtract(..) => each!(other, |a, b| a - b),
+            Step::Divide(..) if is_swapped => each!(other, |b, a| a / b),
+            Step::Divide(..) => each!(other, |a, b| a / b),
             Step::Negate(_) => each!(slots, |a, _| a * -1.0),
             Step::Sign(_) => {
                 each!(slots, |a, _| a.greater(0.0).select(1.0, a.less(0.0).select(-1.0, a)))

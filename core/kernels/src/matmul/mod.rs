@@ -15,6 +15,8 @@ use crate::{Epilogue, Terms, Threads, even_piece, piece, pieces};
 
 /// Waking a thread costs about as much as this many multiply-adds.
 const WORK_PER_THREAD: usize = 1 << 20;
+/// Smaller tasks lose more by packing than they gain by evening out the threads.
+const WORK_PER_TASK: usize = 1 << 24;
 /// With so few rows a product waits for memory, and takes as long as one with `ROWS_PER_READ`.
 const FEW_ROWS: usize = 4;
 const ROWS_PER_READ: usize = 16;
@@ -198,10 +200,11 @@ impl<'a> Plan<'a> {
 
     /// Halves the tasks until the threads can share them evenly.
     fn task_size(&self, threads: usize) -> (usize, usize) {
-        let (m, n) = (self.a.size()[0], self.b.size()[1]);
+        let ([m, k], n) = (self.a.size(), self.b.size()[1]);
         let (mut down, mut across) = (m.div_ceil(ROWS_PER_TASK), n.div_ceil(self.width));
         // Each task reads its operands anew, which a long sum finds in no cache.
-        let enough = threads * if self.a.size()[1] > 1024 { 2 } else { 8 };
+        let most = threads * if k > 1024 { 2 } else { 8 };
+        let enough = (work(m, k, n) / WORK_PER_TASK).clamp(2 * threads, most);
         loop {
             let height = m.div_ceil(down).next_multiple_of(tile::ROWS);
             let width = n.div_ceil(across).next_multiple_of(COLS);

@@ -75,15 +75,19 @@ impl<'a> Panels<'a> {
 #[inline(always)]
 fn pack_rows<S: Simd>(simd: S, b: Matrix, data: &mut [f32], step: usize) {
     let ([depth, cols], width) = (b.size(), S::F32_LANES * S::REGISTER_COUNT / 8);
+    let (whole, later) = (cols / width, 8 * b.strides()[0]);
     for index in 0..depth {
-        let (row, later) =
-            (b.row(index), b.data().as_ptr().wrapping_add((index + 8) * b.strides()[0]));
+        let (row, rest) = b.row(index).split_at(whole * width);
+        for (panel, from) in row.chunks_exact(width).enumerate() {
+            (0..width / LINE)
+                .for_each(|at| prefetch(from.as_ptr().wrapping_add(later + at * LINE)));
+            data[(panel * depth + index) * width..][..width].copy_from_slice(from);
+        }
         let copy = inlined!(|at: Span<S>| {
-            prefetch(later.wrapping_add(at.start));
-            let place = (at.start / width * depth + index) * step + at.start % width;
-            Span::whole(simd, place).store(data, at.load(row));
+            prefetch(rest.as_ptr().wrapping_add(later + at.start));
+            Span::whole(simd, (whole * depth + index) * step + at.start).store(data, at.load(rest));
         });
-        for_spans(simd, cols, copy);
+        for_spans(simd, rest.len(), copy);
     }
 }
 
