@@ -96,10 +96,10 @@ impl Progress {
         let left = FormattedDuration(
             Duration::try_from_secs_f64(self.left.len() as f64 / rate).unwrap_or_default(),
         );
-        let line = format!(
-            "step {done}/{}, loss: {loss:.4}, {rate:.2} steps/s, {left} left",
-            self.left.end
-        );
+        let is_small = loss != 0.0 && loss.abs() < 0.01;
+        let loss = if is_small { format!("{loss:.2e}") } else { format!("{loss:.4}") };
+        let line =
+            format!("step {done}/{}, loss: {loss}, {rate:.2} steps/s, {left} left", self.left.end);
         match &self.bar {
             Some(bar) => {
                 bar.set_position(done as u64);

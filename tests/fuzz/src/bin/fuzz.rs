@@ -17,4 +17,6 @@ static PARSER: LazyLock<Parser> = LazyLock::new(|| {
     PARSERS.iter().find(|parser| parser.0 == name).expect("PARSER names a parser").1
 });
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = PARSER(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    PARSER(input);
+});
