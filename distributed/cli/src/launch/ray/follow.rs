@@ -10,8 +10,9 @@ use crate::launch::supervisor::{Ends, LOST, TERMINATED};
 pub const TICK: Duration = Duration::from_millis(250);
 /// How long the dashboard may be out of reach.
 const PATIENCE: Duration = Duration::from_secs(300);
-/// A rank's own output follows the line that starts with this, and goes on with its system.
-pub const WAITING: &str = "gradlo: waiting on ";
+/// A rank's own output follows this line, which it prints once its gate is open. Until then Ray
+/// writes to the log too, even after it has started the rank.
+pub const STARTED: &str = "gradlo: started";
 
 #[derive(Clone)]
 pub struct Rank {
@@ -33,16 +34,22 @@ struct Log {
 }
 
 impl Log {
-    /// Takes the line at a reader's place, and moves that on.
-    fn offer(&mut self, rank: usize, place: &mut Place, line: &[u8]) {
+    /// Takes the line at a reader's place, and moves that on. Returns what is to be shown of it.
+    fn take<'a>(&mut self, place: &mut Place, line: &'a [u8]) -> Option<&'a [u8]> {
         let start = place.0;
         *place = if line.is_empty() { (start, place.1 + 1) } else { (start + line.len(), 0) };
-        if *place > self.shown && !self.is_closed {
-            if self.has_started {
-                output::show(rank, &line[self.shown.0.saturating_sub(start)..], std::io::stdout());
-            }
-            self.shown = *place;
-            self.has_started |= line.starts_with(WAITING.as_bytes());
+        if *place <= self.shown || self.is_closed {
+            return None;
+        }
+        let new = self.has_started.then(|| &line[self.shown.0.saturating_sub(start)..]);
+        self.shown = *place;
+        self.has_started |= line == STARTED.as_bytes();
+        new
+    }
+
+    fn offer(&mut self, rank: usize, place: &mut Place, line: &[u8]) {
+        if let Some(new) = self.take(place, line) {
+            output::show(rank, new, std::io::stdout());
         }
     }
 }
@@ -136,4 +143,15 @@ fn close(api: &Api, rank: &Rank, job: &Job, log: &Mutex<Log>) -> u8 {
         say(format_args!("process {index} on {} is lost: {cause}", node.node_ip));
     }
     status
+}
+
+#[test]
+fn the_lines_of_ray_are_not_shown_and_those_of_the_rank_are_once() {
+    let lines = ["gradlo: waiting on x86_64", "Running entrypoint for job", STARTED, "a", "", "b"];
+    let (mut log, mut shown) = (Log::default(), Vec::new());
+    for read in [&lines[..4], &lines] {
+        let mut place = (0, 0);
+        shown.extend(read.iter().filter_map(|line| log.take(&mut place, line.as_bytes())));
+    }
+    assert_eq!(shown, ["a", "", "b"].map(str::as_bytes));
 }

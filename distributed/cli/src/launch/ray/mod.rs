@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 pub use api::{Api, Node};
-use follow::{Rank, TICK, WAITING};
+use follow::{Rank, STARTED, TICK};
 use package::{OWN, Package};
 pub use place::Request;
 use rustix::process::Signal;
@@ -31,6 +31,8 @@ use super::task::Task;
 const STALE: Duration = Duration::from_secs(12);
 /// How long a job may take to start, besides a second for each megabyte.
 const STARTING: Duration = Duration::from_secs(60);
+/// A rank at its gate prints a line that starts with this, and goes on with its system.
+const WAITING: &str = "gradlo: waiting on ";
 /// Linux gives one variable 128 KiB.
 const LONGEST_SCRIPT: usize = 120_000;
 
@@ -114,7 +116,7 @@ impl<'a> Ray<'a> {
     /// entrypoint, and puts `env_vars` on a command line and expands the `$` in them.
     fn job(&self, gate: &str, meeting: &Meeting, rank: usize) -> anyhow::Result<Value> {
         let script = Script::default()
-            .code("gradlo_run() {\n")
+            .code(format!("gradlo_run() {{\necho '{STARTED}'\n"))
             .export(&meeting.variables(rank))
             .export(&self.task.variables);
         let script =
