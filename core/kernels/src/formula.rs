@@ -1,7 +1,7 @@
 //! Arithmetic on the elements of several arrays, with several results, in one pass over memory.
 
 use crate::scratch::Scratch;
-use crate::simd::{Simd, Span, Vector, prefetch, with_simd};
+use crate::simd::{Simd, Span, Vector, prefetch, prefetch_to_write, with_simd};
 use crate::threads::VALUES_PER_TASK;
 use crate::{Threads, pieces};
 
@@ -92,9 +92,9 @@ pub struct Formula<'a> {
 
 /// Applies all formulas.
 pub fn apply(formulas: Vec<Formula>, threads: Threads) {
-    let (mut shared, mut tasks, mut total) = (Vec::new(), Vec::new(), 0);
+    let lengths = Vec::from_iter(formulas.iter().map(|formula| formula.outputs[0].1.len()));
+    let (mut shared, mut tasks, total) = (Vec::new(), Vec::new(), lengths.iter().sum::<usize>());
     for Formula { steps, sources, mut outputs } in formulas {
-        total += outputs[0].1.len();
         let program = instructions(steps, &Vec::from_iter(outputs.iter().map(|output| output.0)));
         for range in pieces(0..outputs[0].1.len(), VALUES_PER_TASK / 2) {
             let parts = outputs.iter_mut().map(|(step, rest)| {
@@ -104,6 +104,8 @@ pub fn apply(formulas: Vec<Formula>, threads: Threads) {
         }
         shared.push((steps, program, sources));
     }
+    // A core gets the rows of each gradient that it has made.
+    tasks.sort_by_key(|task| task.1 * threads.limit() / lengths[task.0]);
     threads.at_most(total / VALUES_PER_TASK).for_each_of(tasks, &|_, task| {
         let (formula, start, mut outputs) = task;
         let (steps, program, sources) = &shared[formula];
@@ -142,19 +144,23 @@ fn stretch<S: Simd>(
         let Step::Load(source) = *step else { continue };
         match sources[source] {
             Source::Values(&[number]) => slot.fill(number),
-            Source::Values(all) => arrays.push((index, all[start..][..len].as_ptr())),
-            Source::Output(at) => arrays.push((index, outputs[at].1.cast_const())),
+            Source::Values(all) => arrays.push((index, all[start..][..len].as_ptr(), false)),
+            Source::Output(at) => arrays.push((index, outputs[at].1.cast_const(), true)),
         }
     }
     let slots = slots.as_mut_ptr();
     let slot = |step: usize| slots.wrapping_add(step * size);
     let mut places = Vec::from_iter((0..steps.len()).map(|at| Place { start: slot(at), mask: 0 }));
-    arrays.iter().for_each(|&(index, start)| places[index] = Place { start, mask: usize::MAX });
+    arrays.iter().for_each(|&(index, start, _)| places[index] = Place { start, mask: usize::MAX });
     for offset in (0..len).step_by(size) {
         let count = size.min(len - offset);
-        for &(index, array) in &arrays {
+        for &(index, array, is_written) in &arrays {
             let block = array.wrapping_add(offset);
-            (0..size / 16).for_each(|line| prefetch(block.wrapping_add(AHEAD + 16 * line)));
+            let lines = (0..size / 16).map(|line| block.wrapping_add(AHEAD + 16 * line));
+            match is_written {
+                true => lines.for_each(prefetch_to_write),
+                false => lines.for_each(prefetch),
+            }
             if count < size {
                 // SAFETY: the array has `len` values, and the slot has room for a block.
                 unsafe { slot(index).copy_from_nonoverlapping(block, count) };

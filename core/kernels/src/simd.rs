@@ -363,3 +363,14 @@ pub(crate) fn prefetch(address: *const f32) {
     }
     let _ = address;
 }
+
+/// As [`prefetch`], for a line that will be written, which other cores must give up first.
+#[inline(always)]
+pub(crate) fn prefetch_to_write(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 with AVX2 has the instruction or ignores it, and it never faults.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}

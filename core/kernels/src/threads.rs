@@ -1,6 +1,7 @@
 //! Shares a kernel's tasks with the threads of a pool that someone else owns.
 
 use std::any::Any;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
@@ -61,11 +62,19 @@ impl<'a> Threads<'a> {
         self.limit
     }
 
+    /// How many could work on a call that starts now, with the caller.
+    pub(crate) fn free(self) -> usize {
+        self.count.saturating_sub(BUSY.load(Ordering::Relaxed)).clamp(1, self.limit)
+    }
+
     pub(crate) fn at_most(self, limit: usize) -> Self {
         Self { limit: self.limit.min(limit).max(1), ..self }
     }
 
     /// Runs `task` once for each index below `count`, and passes a panic on.
+    ///
+    /// Each core starts on the same stretch of the indices in every call, so that it finds in its
+    /// cache what it wrote in the last kernel. Then it takes from the ends of the other stretches.
     ///
     /// Kernels are too short to sleep until even a helper that found no work has woken. The caller
     /// waits, awake, only for tasks that have begun.
@@ -80,7 +89,10 @@ impl<'a> Threads<'a> {
             std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(task)
         };
         let ((claimed, ended, panic), budget) = (Default::default(), self.count);
-        let job = Arc::new(Job { task, count, seats: helpers.into(), claimed, ended, panic });
+        let (seats, homes) = (helpers.into(), helpers + 1);
+        let home = |at| Mutex::new(at * count / homes..(at + 1) * count / homes);
+        let homes = (0..homes).map(home).collect();
+        let job = Arc::new(Job { task, count, seats, homes, claimed, ended, panic });
         BUSY.fetch_add(1, Ordering::Relaxed);
         let mut looking = LOOKING.load(Ordering::Relaxed);
         open_jobs().push(job.clone());
@@ -139,6 +151,8 @@ struct Job {
     count: usize,
     /// How many more helpers may join.
     seats: AtomicUsize,
+    /// The tasks that have not begun, in a stretch for each thread.
+    homes: Vec<Mutex<Range<usize>>>,
     claimed: AtomicUsize,
     ended: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
@@ -182,12 +196,21 @@ impl Job {
 
     /// Before each task, `recruit` hears how many more there are.
     fn work(&self, mut recruit: impl FnMut(usize)) {
+        let (mut step, own) = (0, rustix::thread::sched_getcpu());
         let claim = || {
-            Some(self.claimed.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < self.count)
+            while step < self.homes.len() {
+                let mut home = self.homes[(own + step) % self.homes.len()].lock().ok()?;
+                match if step == 0 { home.next() } else { home.next_back() } {
+                    Some(index) => return Some(index),
+                    None => step += 1,
+                }
+            }
+            None
         };
         for index in std::iter::from_fn(claim) {
+            let left = self.count - 1 - self.claimed.fetch_add(1, Ordering::Relaxed);
             let outcome = catch_unwind(AssertUnwindSafe(|| {
-                recruit(self.count - index - 1);
+                recruit(left);
                 // SAFETY: `for_each` keeps the task borrowed until every index has ended, and this
                 // one has not.
                 unsafe { (*self.task)(index) }

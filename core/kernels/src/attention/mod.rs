@@ -311,7 +311,7 @@ impl Block<'_> {
             q.panels(size, cols),
             false,
             Ahead::Rows,
-            None,
+            &mut [],
         );
         if let Some(bias) = self.all.bias {
             self.update(scores, block, bias, |score, bias| *score += bias);
@@ -351,7 +351,7 @@ impl Block<'_> {
             self.drop_out(&mut scores, block);
             let values = v.part(keys.clone(), 0..all.value_size).transposed();
             let weights = scores.panels(keys.len(), cols);
-            multiply(sums.out(all.value_size, cols), values, weights, true, Ahead::Rows, None);
+            multiply(sums.out(all.value_size, cols), values, weights, true, Ahead::Rows, &mut []);
         }
         let is_masked = all.allowed.is_some() || all.bias.is_some();
         let factors =
@@ -397,7 +397,7 @@ impl Block<'_> {
                 dy.turned.panels(value_size, cols),
                 false,
                 Ahead::Rows,
-                None,
+                &mut [],
             );
             self.drop_out(&mut pulled, block);
             let rows = &mut weights.0[..len * COLUMNS];
@@ -409,7 +409,7 @@ impl Block<'_> {
                 dy.panels(real),
                 true,
                 Ahead::Rows,
-                None,
+                &mut [],
             );
             multiply(
                 dk.part(keys.clone(), 0..size),
@@ -417,7 +417,7 @@ impl Block<'_> {
                 q.panels(real),
                 true,
                 Ahead::Rows,
-                None,
+                &mut [],
             );
             let turned = k.part(keys.clone(), 0..size).transposed();
             multiply(
@@ -426,7 +426,7 @@ impl Block<'_> {
                 pulled.panels(len, cols),
                 true,
                 Ahead::Rows,
-                None,
+                &mut [],
             );
         }
         self.scatter(dq, &sums, &[self.scale(); COLUMNS]);

@@ -2,12 +2,16 @@
 //! tasks for the threads.
 
 mod dots;
+mod fetch;
 mod tile;
 
 use std::ops::Range;
 
+pub(crate) use fetch::{Ahead, Lines};
 pub use tile::peak_rate;
-pub(crate) use tile::{Ahead, Panels, multiply};
+pub(crate) use tile::{Panels, multiply};
+
+use tile::Strips;
 
 use crate::matrix::{Matrix, MatrixMut};
 use crate::scratch::Scratch;
@@ -87,6 +91,10 @@ fn work(m: usize, k: usize, n: usize) -> usize {
 pub(crate) trait Left: Sync {
     fn size(&self) -> [usize; 2];
     fn is_by_rows(&self) -> bool;
+    /// The memory of a block, if it is stored as one.
+    fn lines(&self, _block: [Range<usize>; 2]) -> Lines {
+        Lines::default()
+    }
     /// `room` has space for the block.
     fn block<'a>(
         &'a self,
@@ -105,21 +113,12 @@ impl Left for Matrix<'_> {
         Matrix::is_by_rows(*self)
     }
 
-    fn block<'a>(
-        &'a self,
-        rows: Range<usize>,
-        cols: Range<usize>,
-        room: &'a mut [f32],
-    ) -> Matrix<'a> {
-        let block = self.part(rows, cols);
-        // Columns that lie a large power of two apart push each other out of the cache.
-        if block.is_by_rows() || !block.strides()[1].is_multiple_of(512) || !tile::is_narrow() {
-            return block;
-        }
-        let [rows, cols] = block.size();
-        let room = &mut room[..rows * cols];
-        MatrixMut::new(room, rows, cols).copy_from(block);
-        Matrix::new(room, rows, cols)
+    fn lines(&self, [rows, cols]: [Range<usize>; 2]) -> Lines {
+        Lines::of(self.part(rows, cols))
+    }
+
+    fn block<'a>(&'a self, rows: Range<usize>, cols: Range<usize>, _: &'a mut [f32]) -> Matrix<'a> {
+        self.part(rows, cols)
     }
 }
 
@@ -160,10 +159,13 @@ pub(crate) fn product(
         out.copy_from(Matrix::new(total, m, n));
         return epilogue.apply(out);
     }
-    let (height, width) = plan.task_size(threads.limit());
-    let across = n.div_ceil(width);
-    threads.for_each(m.div_ceil(height) * across, &|task| {
-        let (rows, cols) = (piece(task / across, height, m), piece(task % across, width, n));
+    let (height, width) = plan.task_size(threads.free());
+    let (down, across) = (m.div_ceil(height), n.div_ceil(width));
+    threads.for_each(down * across, &|task| {
+        // Neighbours go to one core, so they share their part of the larger operand.
+        let [row, col] =
+            if n > m { [task % down, task / down] } else { [task / across, task % across] };
+        let (rows, cols) = (piece(row, height, m), piece(col, width, n));
         // SAFETY: each task has rows and columns of its own.
         let out = unsafe { out.share(rows.clone(), cols.clone()) };
         plan.compute(out, [rows, 0..k, cols], &epilogue);
@@ -177,6 +179,8 @@ struct Plan<'a> {
     is_in_place: bool,
     /// Whether `b` is stored by columns, and each panel is fetched while the one before is used.
     is_streamed: bool,
+    /// Whether `a` is stored by columns, and copied a band at a time.
+    packs_left: bool,
     depth: usize,
     width: usize,
 }
@@ -190,28 +194,36 @@ impl<'a> Plan<'a> {
             ..=FEW_ROWS if is_in_place => 8,
             _ if is_in_place => even_piece(k, 128),
             _ if a.is_by_rows() => even_piece(k, 1024),
-            _ => even_piece(k, if m.is_multiple_of(128) { 256 } else { 384 }),
+            _ => even_piece(k, 256),
         };
         let is_streamed = b.strides() == [1, depth] && m * k <= BLOCK && m <= STREAMED_UP_TO;
         let panels = if is_streamed { 1 } else { (BLOCK / depth / COLS).max(1) };
         let width = even_piece(n.div_ceil(COLS), panels) * COLS;
-        Self { a, b, is_in_place, is_streamed, depth, width }
+        let packs_left = !a.is_by_rows() && tile::is_narrow() && n >= COLS;
+        Self { a, b, is_in_place, is_streamed, packs_left, depth, width }
     }
 
     /// Halves the tasks until the threads can share them evenly.
     fn task_size(&self, threads: usize) -> (usize, usize) {
         let ([m, k], n) = (self.a.size(), self.b.size()[1]);
         let (mut down, mut across) = (m.div_ceil(ROWS_PER_TASK), n.div_ceil(self.width));
-        // Each task reads its operands anew, which a long sum finds in no cache.
-        let most = threads * if k > 1024 { 2 } else { 8 };
-        let enough = (work(m, k, n) / WORK_PER_TASK).clamp(2 * threads, most);
+        // Each task reads its operands anew, which a long sum finds in no cache, or packs both.
+        let (least, most) = match k {
+            _ if self.packs_left => (1, 1),
+            ..=1024 => (2, 8),
+            _ => (2, 2),
+        };
+        let enough = (work(m, k, n) / WORK_PER_TASK).clamp(least * threads, most * threads);
         loop {
             let height = m.div_ceil(down).next_multiple_of(tile::ROWS);
             let width = n.div_ceil(across).next_multiple_of(COLS);
             let tasks = m.div_ceil(height) * n.div_ceil(width);
+            let is_even = tasks.is_multiple_of(threads) || tasks >= 4 * threads;
             match () {
-                _ if threads == 1 || tasks >= enough => return (height, width),
-                _ if height >= 768 => down *= 2,
+                _ if threads == 1 || (tasks >= enough && is_even) => return (height, width),
+                _ if height >= 768 || (self.packs_left && height >= width.max(2 * BAND)) => {
+                    down *= 2
+                }
                 _ if width > COLS => across *= 2,
                 _ if height >= 4 * BAND || (height >= BAND && tasks < 2 * threads) => down *= 2,
                 _ => return (height, width),
@@ -235,8 +247,19 @@ impl<'a> Plan<'a> {
             return epilogue.apply(out);
         }
         let band = if self.is_in_place || self.is_streamed { rows.len() } else { BAND };
-        let mut room = Scratch::new(Panels::room(self.depth, cols.len()) + band * self.depth);
-        let (packed, gathered) = room.split_at_mut(Panels::room(self.depth, cols.len()));
+        let left = band.next_multiple_of(tile::ROWS) * self.depth;
+        let [mut packed, mut gathered, mut strips] =
+            [Panels::room(self.depth, cols.len()), left, left * usize::from(self.packs_left)]
+                .map(Scratch::new);
+        // The band of `a` that starts at a row and a step, or else the first of the next steps.
+        let band_at = |row: usize, step: usize| {
+            let (row, step) = if row < rows.end {
+                (row, step)
+            } else {
+                (rows.start, steps.end.min(step + self.depth))
+            };
+            [row..rows.end.min(row + band), step..steps.end.min(step + self.depth)]
+        };
         for own in pieces(steps.clone(), self.depth) {
             let (block, is_last) = (self.b.part(own.clone(), cols.clone()), own.end == steps.end);
             let in_place = Panels::in_place(block).filter(|_| self.is_in_place);
@@ -249,25 +272,24 @@ impl<'a> Plan<'a> {
                 None if self.is_streamed => {
                     Ahead::Stretch(block.data().get(COLS * own.len()..).unwrap_or_default())
                 }
+                None if self.packs_left => Ahead::Nothing,
                 None => Ahead::Rows,
             };
-            let b = in_place.unwrap_or_else(|| Panels::pack(block, packed));
-            for band in pieces(0..rows.len(), band) {
-                let a = self.a.block(
-                    rows.start + band.start..rows.start + band.end,
-                    own.clone(),
-                    gathered,
-                );
-                multiply(
-                    out.part(band.clone(), 0..cols.len()),
-                    a,
-                    b,
-                    own.start > steps.start,
-                    ahead,
-                    beside,
-                );
+            let b = in_place.unwrap_or_else(|| Panels::pack(block, &mut packed));
+            for band in pieces(rows.clone(), band) {
+                let within = band.start - rows.start..band.end - rows.start;
+                let a = self.a.block(band.clone(), own.clone(), &mut gathered);
+                let (a, next) = match self.packs_left && a.strides()[1] > BAND {
+                    true => {
+                        (Strips::pack(a, &mut strips), self.a.lines(band_at(band.end, own.start)))
+                    }
+                    false => (a.into(), Lines::default()),
+                };
+                let part = out.part(within.clone(), 0..cols.len());
+                let beside = beside.map(|all| Lines::beside(&part, all)).unwrap_or_default();
+                multiply(part, a, b, own.start > steps.start, ahead, &mut [next, beside]);
                 if is_last {
-                    epilogue.apply(out.part(band, 0..cols.len()));
+                    epilogue.apply(out.part(within, 0..cols.len()));
                 }
             }
         }

@@ -1,13 +1,12 @@
 //! The register tile that all products run on: dense ones, convolutions and attention.
 
+use super::fetch::{Ahead, LINE, Lines, fetch_tile};
 use crate::matrix::{Matrix, MatrixMut};
 use crate::pieces;
 use crate::simd::{Simd, Span, Vector, for_spans, inlined, prefetch, with_simd};
 
 /// The rows of a tile. Its width is 4 vectors, or 2 with the 16 registers of AVX2.
 pub(crate) const ROWS: usize = 6;
-/// The floats in a cache line.
-const LINE: usize = 16;
 
 /// The lanes of a vector, and the columns of a tile.
 pub(crate) fn widths() -> (usize, usize) {
@@ -91,37 +90,67 @@ fn pack_rows<S: Simd>(simd: S, b: Matrix, data: &mut [f32], step: usize) {
     }
 }
 
-/// What is fetched while a product runs.
+/// A left operand as the tile reads it: in strips of a tile's height.
 #[derive(Clone, Copy)]
-pub(crate) enum Ahead<'a> {
-    /// The next rows of `a`.
-    Rows,
-    /// The next panel of `b`.
-    Panel,
-    /// As much of this as `b` holds.
-    Stretch(&'a [f32]),
+pub(crate) struct Strips<'a> {
+    data: &'a [f32],
+    size: [usize; 2],
+    /// From row to row, and from column to column.
+    strides: [usize; 2],
+    /// From strip to strip, unless the rows are all equally far apart.
+    packed: Option<usize>,
+}
+
+impl<'a> From<Matrix<'a>> for Strips<'a> {
+    fn from(a: Matrix<'a>) -> Self {
+        Self { data: a.data(), size: a.size(), strides: a.strides(), packed: None }
+    }
+}
+
+impl<'a> Strips<'a> {
+    /// Copies a matrix that is stored by columns, so that each strip is one stretch of memory.
+    pub fn pack(a: Matrix, room: &'a mut [f32]) -> Self {
+        let (size @ [rows, depth], columns) = (a.size(), a.transposed());
+        let (data, _) = room[..rows.next_multiple_of(ROWS) * depth].as_chunks_mut::<ROWS>();
+        for step in 0..depth {
+            let (whole, rest) = columns.row(step).as_chunks::<ROWS>();
+            for (strip, values) in whole.iter().enumerate() {
+                data[strip * depth + step] = *values;
+            }
+            if !rest.is_empty() {
+                data[whole.len() * depth + step][..rest.len()].copy_from_slice(rest);
+            }
+        }
+        Self { data: data.as_flattened(), size, strides: [1, ROWS], packed: Some(ROWS * depth) }
+    }
 }
 
 /// Writes `a · b` to `out`, or adds it. It is meant for operands that fit into the cache.
-/// `beside` is laid out like the whole output, and its part is fetched with that.
-pub(crate) fn multiply(
+/// `later` is fetched in equal shares, one with each tile.
+pub(crate) fn multiply<'a>(
     mut out: MatrixMut,
-    a: Matrix,
+    a: impl Into<Strips<'a>>,
     b: Panels,
     adds: bool,
     ahead: Ahead,
-    beside: Option<&[f32]>,
+    later: &mut [Lines],
 ) {
-    let ([rows, depth], cols, (lanes, width)) = (a.size(), b.size[1], widths());
+    let a = a.into();
+    let ([rows, depth], cols, (lanes, width)) = (a.size, b.size[1], widths());
     assert!(out.size() == [rows, cols] && b.size[0] == depth, "the sizes differ");
-    let ([down, across], whole) = (a.strides(), rows / ROWS);
+    let ([down, across], whole) = (a.strides, rows / ROWS);
     // Two tiles of half the height keep the pipelines fuller than a whole one and a thin one.
     let runs = match rows % ROWS {
-        rest @ (1 | 2) if whole > 0 => [(ROWS, whole - 1), (4, 1), (2 + rest, 1)],
+        rest @ (1 | 2) if whole > 0 && a.packed.is_none() => {
+            [(ROWS, whole - 1), (4, 1), (2 + rest, 1)]
+        }
         rest => [(ROWS, whole), (rest, usize::from(rest > 0)), (0, 0)],
     };
+    later
+        .iter_mut()
+        .for_each(|lines| lines.share_among(rows.div_ceil(ROWS) * cols.div_ceil(width)));
     for (index, own) in pieces(0..cols, width).enumerate() {
-        let (left, panel) = (a.data().as_ptr(), b.data.as_ptr().wrapping_add(index * b.strides[1]));
+        let (left, panel) = (a.data.as_ptr(), b.data.as_ptr().wrapping_add(index * b.strides[1]));
         let next = match own.end == cols {
             true => b.data.as_ptr().wrapping_add(depth * b.strides[0]),
             false => panel.wrapping_add(b.strides[1]),
@@ -135,22 +164,24 @@ pub(crate) fn multiply(
             (Ahead::Rows, 0, _) => (left.wrapping_add(ROWS + LINE), [ROWS, across]),
             _ => (panel, [0, 0]),
         };
-        let (offset, corner) = (out.offset() + own.start, out.as_mut_ptr().wrapping_add(own.start));
+
         let mut tiles = Tiles {
             a: left,
             a_strides: [down, across],
+            a_step: 0,
             b: panel,
             b_stride: b.strides[0],
             depth,
-            out: corner,
+            out: out.as_mut_ptr().wrapping_add(own.start),
             out_stride: out.stride(),
             last_lanes: (own.len() - 1) % lanes + 1,
             adds,
             ahead: ahead_of_tile,
             ahead_strides,
-            beside: beside.map_or(std::ptr::null(), |beside| beside.as_ptr().wrapping_add(offset)),
+            later,
         };
         for (height, count) in runs.into_iter().filter(|run| run.1 > 0) {
+            tiles.a_step = a.packed.unwrap_or(height * down);
             // SAFETY: the runs add up to the rows of `a` and `out`, whose views hold all their
             // elements, and `Panels` lets whole vectors be read.
             unsafe { tiles.dispatch(height, own.len().div_ceil(lanes), count) };
@@ -159,9 +190,11 @@ pub(crate) fn multiply(
 }
 
 /// The tiles under one panel, from the top down.
-struct Tiles {
+struct Tiles<'a> {
     a: *const f32,
     a_strides: [usize; 2],
+    /// From tile to tile.
+    a_step: usize,
     b: *const f32,
     b_stride: usize,
     depth: usize,
@@ -173,10 +206,10 @@ struct Tiles {
     ahead: *const f32,
     /// From tile to tile, and from step to step.
     ahead_strides: [usize; 2],
-    beside: *const f32,
+    later: &'a mut [Lines],
 }
 
-impl Tiles {
+impl Tiles<'_> {
     /// # Safety
     /// As for `run`.
     unsafe fn dispatch(&mut self, height: usize, vectors: usize, count: usize) {
@@ -206,10 +239,7 @@ impl Tiles {
         let Self { a_strides: [down, across], b_stride, out_stride, ahead_strides, .. } = *self;
         for _ in 0..count {
             fetch_tile(self.out, out_stride, [R, V * S::F32_LANES]);
-            if !self.beside.is_null() {
-                fetch_tile(self.beside, out_stride, [R, V * S::F32_LANES]);
-                self.beside = self.beside.wrapping_add(R * out_stride);
-            }
+            self.later.iter_mut().for_each(Lines::fetch_share);
             let mut sums = [[simd.splat_f32s(0.0); V]; R];
             let (mut a, mut b, mut ahead) = (self.a, self.b, self.ahead);
             for _ in 0..self.depth {
@@ -237,7 +267,7 @@ impl Tiles {
                     false => self.write(simd, sums, self.last_lanes),
                 }
             }
-            self.a = self.a.wrapping_add(R * down);
+            self.a = self.a.wrapping_add(self.a_step);
             self.out = self.out.wrapping_add(R * out_stride);
             self.ahead = self.ahead.wrapping_add(ahead_strides[0]);
         }
@@ -267,15 +297,6 @@ impl Tiles {
             )*};
         }
         each!(0 1 2 3 4 5; [0 1 2 3]);
-    }
-}
-
-#[inline(always)]
-fn fetch_tile(mut start: *const f32, stride: usize, [rows, cols]: [usize; 2]) {
-    // Unrolled, the loop would keep all its addresses on the stack.
-    for _ in 0..std::hint::black_box(rows) {
-        (0..cols.div_ceil(LINE)).for_each(|line| prefetch(start.wrapping_add(line * LINE)));
-        start = start.wrapping_add(stride);
     }
 }
 

@@ -140,7 +140,7 @@ impl Stack {
                 b,
                 adds,
                 Ahead::Panel,
-                None,
+                &mut [],
             );
         }
     }
