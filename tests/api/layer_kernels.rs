@@ -130,6 +130,14 @@ proptest! {
             let (window, strides) = ([1, 3, 2, 1], [1, 2, 2, 1]);
             x[0].relu().window_max(window, strides, Padding::Valid) + (&x[0] * 2).window_sum(window, strides, Padding::Valid)
         });
+        // The first windows of the last padding hold nothing else.
+        for padding in [[(0, 0), (1, 1), (1, 1), (0, 0)], [(1, 0), (0, 2), (4, 1), (0, 0)]] {
+            check(&["window_max", "window_max, gradient + sum", "window_sum"], &[x], (1, false), &|x| {
+                let (window, strides) = ([1, 3, 3, 1], [1, 2, 1, 1]);
+                let largest = x[0].window_max(window, strides, padding);
+                largest.equal(f32::NEG_INFINITY).select(0, &largest) + x[0].window_sum(window, strides, padding)
+            });
+        }
     }
 
     #[test]

@@ -236,6 +236,17 @@ impl<S: Simd> Span<S> {
         unsafe { self.read(row.as_ptr()) }
     }
 
+    /// This place and the next ones that lie `step` apart.
+    #[inline(always)]
+    pub fn load_every<const N: usize>(self, row: &[f32], step: usize) -> [Vector<S>; N] {
+        let mut all = [self.after((N - 1) * step).load(row); N];
+        for (index, vector) in all[..N - 1].iter_mut().enumerate() {
+            // SAFETY: it starts no later than the last one, which lies in the row.
+            *vector = unsafe { self.after(index * step).read(row.as_ptr()) };
+        }
+        all
+    }
+
     #[inline(always)]
     pub fn store(self, row: &mut [f32], vector: Vector<S>) {
         assert!(self.start + self.len <= row.len(), "the row is too short");

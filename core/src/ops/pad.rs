@@ -80,7 +80,7 @@ impl Tensor {
     }
 }
 
-fn grown(ty: &Type, widths: &[(usize, usize)]) -> Result<Type, String> {
+pub(super) fn grown(ty: &Type, widths: &[(usize, usize)]) -> Result<Type, String> {
     ensure!(widths.len() == ty.rank(), "{widths:?} must have one pair for each axis of {ty}");
     let mut grown = ty.clone();
     for (size, (before, after)) in grown.shape.iter_mut().zip(widths) {

@@ -1,13 +1,18 @@
 //! Sums, maxima and minima of sliding windows.
 
+use smallvec::smallvec;
+
 use super::fusion::{Finish, Finishing};
+use super::pad::grown;
 use super::padding::{MAX_EXTENT, Padding, count_windows, in_three};
 use super::reduce::Reduction;
 use super::slice::Span;
 use crate::Tensor;
 use crate::dtype::Scalar;
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, array, bind, fused, linear, nonlinear};
+use crate::graph::{
+    Batch, Graph, Input, Lowering, Primitive, Ssa, array, bind, fused, linear, nonlinear,
+};
 use crate::shape::{Dims, Type};
 
 type Sizes<'a> = &'a [usize];
@@ -66,18 +71,20 @@ impl Tensor {
         strides: Sizes,
         padding: &Padding,
     ) -> Self {
-        let op = Slide { reduction, window: window.into(), strides: strides.into() };
-        let widths = op.check(self.ty(), padding).or_panic(op.name());
-        fused!(bind(op, &[&self.padded(&widths, reduction.identity(self.dtype()))]))
+        let mut op =
+            Slide { reduction, window: window.into(), strides: strides.into(), widths: Vec::new() };
+        op.widths = op.check(self.ty(), padding).or_panic(op.name());
+        bind(op, &[self])
     }
 }
 
-/// Reduces the windows that lie wholly inside its input.
+/// Reduces the windows that lie wholly inside its input, once that is padded.
 #[derive(Clone, Hash)]
 struct Slide {
     reduction: Reduction,
     window: Dims,
     strides: Dims,
+    widths: Vec<(usize, usize)>,
 }
 
 impl Slide {
@@ -92,7 +99,24 @@ impl Slide {
              each axis of {ty}"
         );
         let widths = padding.widths(&ty.shape, window, strides)?;
+        grown(ty, &widths)?;
         count_windows(&ty.shape, &widths, window, strides).map(|_| widths)
+    }
+
+    /// The same windows on an input that has its padding, unless there is none. Only the kernels
+    /// pad as they read.
+    fn bare(&self) -> Option<Self> {
+        let widths = vec![(0, 0); self.widths.len()];
+        (widths != self.widths).then(|| Self { widths, ..self.clone() })
+    }
+
+    fn pad(&self, x: &Tensor) -> Tensor {
+        x.padded(&self.widths, self.reduction.identity(x.dtype()))
+    }
+
+    fn unpad(&self, padded: &Tensor) -> Tensor {
+        let span = |(size, &(start, after))| Span { start, len: size - start - after, step: 1 };
+        padded.picked(padded.shape().iter().zip(&self.widths).map(span).collect())
     }
 
     fn attributes(&self) -> String {
@@ -102,17 +126,21 @@ impl Slide {
 
     /// The windows as the kernels take them: along up to three axes, with channels after those.
     fn pool(&self, input: &Type) -> Option<gradlo_kernels::Pool> {
-        let slides = |&axis: &usize| (self.window[axis], self.strides[axis]) != (1, 1);
+        let slides = |&axis: &usize| {
+            (self.window[axis], self.strides[axis], self.widths[axis]) != (1, 1, (0, 0))
+        };
         let axes = (0..input.rank()).find(slides)?..(0..input.rank()).rfind(slides)? + 1;
         let (channels, taps): (usize, usize) =
             (input.shape[axes.end..].iter().product(), self.window.iter().product());
         let wins = axes.len() <= 3 && channels >= 4 && input.len() >= 1 << 10 && taps < 1 << 16;
         let [image, window, strides] =
             [&input.shape, &self.window, &self.strides].map(|sizes| &sizes[axes.clone()]);
+        let (before, after): (Dims, Dims) = self.widths[axes].iter().copied().unzip();
         (wins && self.reduction != Reduction::Min).then(|| gradlo_kernels::Pool {
             image: in_three(image, 1),
             window: in_three(window, 1),
             strides: in_three(strides, 1),
+            padding: [in_three(&before, 0), in_three(&after, 0)],
             channels,
         })
     }
@@ -127,8 +155,18 @@ impl Slide {
     fn batched(&self) -> Self {
         let [window, strides] =
             [&self.window, &self.strides].map(|x| [&[1], &x[..]].concat().into());
-        Self { reduction: self.reduction, window, strides }
+        Self {
+            reduction: self.reduction,
+            window,
+            strides,
+            widths: [&[(0, 0)], &self.widths[..]].concat(),
+        }
     }
+}
+
+fn lower_as(code: &mut Lowering, inputs: &[&Ssa], define: impl Fn(&[Tensor]) -> Tensor) -> Ssa {
+    let graph = Graph::of(inputs.iter().map(|input| &input.ty), |x| smallvec![define(x)]);
+    code.inline(&graph, inputs).remove(0)
 }
 
 impl Primitive for Slide {
@@ -141,13 +179,17 @@ impl Primitive for Slide {
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
-        let (ty, none) = (inputs[0], vec![(0, 0); inputs[0].rank()]);
-        Ok(ty.with_shape(&count_windows(&ty.shape, &none, &self.window, &self.strides)?))
+        let ty = inputs[0];
+        Ok(ty.with_shape(&count_windows(&ty.shape, &self.widths, &self.window, &self.strides)?))
     }
 
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
+        let made = self.kernel(code, inputs, std::slice::from_ref(result));
+        if let (None, Some(bare)) = (&made, self.bare()) {
+            return lower_as(code, inputs, |x| bind(bare.clone(), &[&self.pad(&x[0])]));
+        }
         code.count(result, self.window.iter().product());
-        if let Some(mut made) = self.kernel(code, inputs, std::slice::from_ref(result)) {
+        if let Some(mut made) = made {
             return made.remove(0);
         }
         let attributes = format_args!("{}", self.attributes());
@@ -164,7 +206,8 @@ impl Primitive for Slide {
 
     /// Each element gets the sum of the cotangents of the windows that hold it.
     fn transpose(&self, inputs: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
-        let (ty, window) = (inputs[0].ty(), &self.window);
+        let (ty, window) =
+            (grown(inputs[0].ty(), &self.widths).expect("it was checked"), &self.window);
         let span = |at: usize| Span {
             start: window[at] - 1,
             len: cotangent.shape()[at],
@@ -173,10 +216,8 @@ impl Primitive for Slide {
         let shape: Dims = ty.shape.iter().zip(window).map(|(size, n)| size + n - 1).collect();
         let spans = (0..ty.rank()).map(span).collect();
         let starts = cotangent.spread(spans, &shape, Scalar::zero(ty.dtype));
-        vec![Some(bind(
-            Self { strides: Dims::from_elem(1, ty.rank()), ..self.clone() },
-            &[&starts],
-        ))]
+        let (strides, widths) = (Dims::from_elem(1, ty.rank()), vec![(0, 0); ty.rank()]);
+        vec![Some(self.unpad(&bind(Self { strides, widths, ..self.clone() }, &[&starts])))]
     }
 
     fn batch(&self, batch: &Batch) -> Tensor {
@@ -231,6 +272,16 @@ impl Primitive for Pick {
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         if let Some(mut made) = self.own_kernel(code, inputs, result) {
             return made.remove(0);
+        }
+        if let Some(slide) = self.slide.bare() {
+            let (padded, bare) = (&self.slide, Self { slide, ..*self });
+            return lower_as(code, inputs, |x| {
+                let pick = |values: &Tensor| bind(bare.clone(), &[values, &padded.pad(&x[1])]);
+                match self.is_transposed {
+                    true => padded.unpad(&pick(&x[0])),
+                    false => pick(&x[0].padded(&padded.widths, Scalar::zero(result.dtype))),
+                }
+            });
         }
         let (scalar, attributes) = (result.with_shape(&[]), self.slide.attributes());
         let stays = if self.slide.reduction == Reduction::Max { "GE" } else { "LE" };
