@@ -7,6 +7,8 @@ use gradlo_nn::Activation;
 use serde_json::{Map, Value};
 
 /// The entries of a config that gradlo has no field for. They are saved as they came.
+/// The fields of a config are final, so that programs can name them all: later versions read what
+/// they learn to use from here.
 pub(crate) type Others = Map<String, Value>;
 
 /// A config inside a model. Each call of a compiled function compares it, so that must be quick.
