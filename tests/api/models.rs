@@ -72,6 +72,43 @@ fn a_gradient_runs_the_loop_once_each_way_and_sums_over_devices_outside_it() {
     assert_eq!(before_sums.matches("stablehlo.return").count(), 2, "a sum is inside the loop");
 }
 
+/// With few rows, the factors of a weight's gradient are stacked and multiplied after the loop.
+#[test]
+fn gradients_of_wide_weights_in_a_loop_are_those_of_its_steps_written_out() {
+    type Step<'a> = &'a dyn Fn(&mut Tensor, &Tensor) -> Tensor;
+    type Loop = fn(&mut Tensor, &Tensor, Step) -> Tensor;
+    fn loss(w: &Weights, x: &Tensor, run: Loop) -> Tensor {
+        let step = |state: &mut Tensor, x: &Tensor| {
+            let wide = (state.matmul(&w[0]) + &w[2]).tanh().sin();
+            *state = (wide.matmul(&w[1]) + x).tanh().sin().cos();
+            state.clone()
+        };
+        let (x, mut state) = (x.swapaxes(0, 1), x.sum_along(1));
+        (run(&mut state, &x, &step) * x).mean() + state.mean()
+    }
+    let written_out: Loop = |state, x, step| {
+        Tensor::stack(Vec::from_iter((0..5).map(|at| step(state, &x.slice(at)))), 0)
+    };
+    let loops: [Loop; 2] = [
+        |state, x, step| scan(state, x, step),
+        |state, x, step| gradlo::scan_reverse(state, &x.flip(0), step).flip(0),
+    ];
+    let weights = [&[12, 20][..], &[20, 12], &[20]].map(|shape| wave(shape, 1, DType::F64) / 3);
+    let x = wave(&[16, 5, 12], 0, DType::F64);
+    let gradients = |run: Loop| {
+        let step = replicate(&mesh(8), move |w: &Weights, x: Tensor| {
+            let first = |w: &Weights| grad(w, |w| loss(w, &x, run).pmean());
+            (first(w), grad(w, |w| first(w)[0].square().sum()))
+        });
+        (step.call(&weights, x.clone()).unwrap(), step.stablehlo(&weights, x.clone()).unwrap())
+    };
+    let expected = gradients(written_out).0;
+    for (found, program) in loops.map(gradients) {
+        crate::common::assert_trees_close(&found, &expected, 1e-12, "the gradients");
+        assert!(program.contains("(tensor<10x12xf64>, tensor<10x20xf64>)"));
+    }
+}
+
 #[test]
 fn remat_lowers_the_memory_of_a_deep_model_and_keeps_its_gradient() {
     let block = |x: &Tensor, [up, down]: &[Tensor; 2]| x + x.matmul(up).tanh().sin().matmul(down);

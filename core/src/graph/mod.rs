@@ -33,7 +33,7 @@ pub(crate) use scope::Scope;
 pub(crate) use tape::{Step, Tape};
 pub(crate) use trace::{
     SiteGuard, Trace, TraceId, Traced, constant_along, input, is_open, is_staging, is_tracing,
-    mark_summed, scope, site, widen_once,
+    mark_summed, producer, scope, site, widen_once,
 };
 
 use crate::Tensor;

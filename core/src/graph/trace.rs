@@ -126,6 +126,17 @@ pub(super) fn record(
     })
 }
 
+/// The operation that has made a tensor in the innermost trace, and its inputs.
+pub(crate) fn producer(tensor: &Tensor) -> Option<(Arc<dyn Op>, Vec<Tensor>)> {
+    let Data::Traced(tracer) = tensor.data() else { return None };
+    innermost(|recorder, _| {
+        let made =
+            |node: &&Node| recorder.id == tracer.trace && node.outputs.contains(&tracer.value);
+        let Node { op, inputs, site, .. } = recorder.graph.nodes.iter().rfind(made)?.clone();
+        Some((op, inputs.iter().map(|&input| recorder.tensor(input, site)).collect()))
+    })
+}
+
 /// Calls `widen` only the first time for each tensor and set of axes. The cotangents of all uses
 /// are then added before the one collective that the widening transposes to.
 #[track_caller]

@@ -12,7 +12,7 @@ use super::reduce::Reduction;
 use crate::Tensor;
 use crate::autodiff::{Backward, Pull};
 use crate::error::{OrPanic, ensure};
-use crate::graph::{Batch, Lowering, Ssa, Tensors, Types, bind};
+use crate::graph::{self, Batch, Lowering, Ssa, Tensors, Types, bind};
 use crate::shape::Type;
 
 /// `x · weight + bias`, from `[…, inputs]`, `[inputs, outputs]` and `[outputs]` to `[…, outputs]`.
@@ -37,6 +37,18 @@ pub fn dense_transposed(x: &Tensor, weight: &Tensor) -> Tensor {
     let turned: Vec<_> = weight.shape().iter().rev().copied().collect();
     check(x.ty(), &weight.ty().with_shape(&turned), None).or_panic("dense");
     bind(Whole(Dense::of(Form::Right)), &[x, weight])
+}
+
+/// If a traced tensor is `aᵀ · b`, as the gradient of a weight is, `a` and `b`.
+pub(crate) fn factors(sum: &Tensor) -> Option<[Tensor; 2]> {
+    let (op, inputs) = graph::producer(sum)?;
+    let &Whole(Dense { form: Form::Left, bias: false }) = op.downcast()? else { return None };
+    inputs.try_into().ok()
+}
+
+/// The tensor whose [`factors`] these are. All their leading axes count as rows.
+pub(crate) fn from_factors([a, b]: [&Tensor; 2]) -> Tensor {
+    bind(Whole(Dense::of(Form::Left)), &[a, b])
 }
 
 fn check(x: &Type, weight: &Type, bias: Option<&Type>) -> Result<(), String> {

@@ -74,6 +74,7 @@ pub(crate) use arithmetic::add_tangents;
 pub(crate) use bridge::begin_local_run;
 pub(crate) use collective::{batch_index, communicates_along, device_index, is_widening};
 pub(crate) use constant::{Constant, constant, iota};
+pub(crate) use dense::{factors, from_factors};
 pub(crate) use operand::Fixed;
 pub(crate) use parts::Cut;
 pub(crate) use take::{check_labels, check_labels_but};

@@ -1,5 +1,6 @@
 //! Reverse mode through a scan: the loop keeps its residuals, and a second one goes back.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::{CHECKED, Order, Scan, settle};
@@ -7,6 +8,7 @@ use crate::Tensor;
 use crate::autodiff::{Backward, Linear, Pull, Reverse, Tangents, only, or_zeros, spread};
 use crate::graph::{self, Graph, Tape, Traced, as_op, trace_nested};
 use crate::mesh::AxisSet;
+use crate::ops;
 
 /// Splits the step into what runs on the way forward, and a linear graph for the way back.
 pub(super) fn split(scan: Arc<Scan>, wanted: &[bool], copies: AxisSet) -> Result<Reverse, String> {
@@ -105,7 +107,9 @@ impl Backward for Backwards {
         });
         let over: Vec<_> = stacked.chain(d_results.iter().flatten().cloned()).collect();
 
+        let is_postponed = RefCell::new(Vec::new());
         let step = |state: &[Tensor], entry: &[Tensor]| {
+            let kept = bytes(entry);
             let (mut entry, mut fixed) = (entry.iter().cloned(), fixed.iter().cloned());
             let next =
                 |source: &Option<_>| if source.is_some() { entry.next() } else { fixed.next() };
@@ -115,16 +119,40 @@ impl Backward for Backwards {
             let pulled = linear.transpose_at(&residuals, &only(passed, &given));
             let mut pulled = only(&only(marked, &reached), &pulled);
             let terms = pulled.split_off(pulled.len() - captures.len());
+            let factors = postponed(&terms, (kept + bytes(&pulled[carries..])) / 2);
+            is_postponed.replace(factors.iter().map(Option::is_some).collect());
             let sums =
-                state[carries..].iter().zip(terms).map(|(sum, term)| sum + term.widened_float());
+                state[carries..].iter().zip(terms).zip(&factors).map(|((sum, term), factors)| {
+                    if factors.is_some() { sum.clone() } else { sum + term.widened_float() }
+                });
             pulled.splice(carries..carries, sums);
+            pulled.extend(factors.into_iter().flatten().flatten());
             Ok(pulled)
         };
         let order = Order { is_reversed: !scan.order.is_reversed, ..scan.order };
         let mut pulled = order.scan(&initial, &over, &step).expect(CHECKED);
         // The sums belong to the captures, which are the last inputs.
-        let sums: Vec<_> = pulled.drain(carries..carries + captures.len()).collect();
+        let mut sums: Vec<_> = pulled.drain(carries..carries + captures.len()).collect();
+        for (sum, _) in sums.iter_mut().zip(is_postponed.take()).rev().filter(|pair| pair.1) {
+            let factors = pulled.split_off(pulled.len() - 2);
+            *sum = ops::from_factors([&factors[0], &factors[1]]).widen(sum.ty().varying);
+        }
         pulled.extend(sums.iter().zip(&captures).map(|(sum, capture)| sum.cast(capture.dtype())));
         spread(&reached, pulled)
     }
+}
+
+fn bytes(tensors: &[Tensor]) -> usize {
+    tensors.iter().map(|tensor| tensor.ty().bytes()).sum()
+}
+
+/// The factors of those terms that are better multiplied once, after the loop: a step with few rows
+/// would spend its time on reading and writing the sum. They take at most `room` bytes of each step.
+fn postponed(terms: &[Tensor], mut room: usize) -> Vec<Option<[Tensor; 2]>> {
+    let factors = |term: &Tensor| {
+        let factors = ops::factors(term).filter(|factors| bytes(factors) < term.ty().bytes())?;
+        room = room.checked_sub(bytes(&factors))?;
+        Some(factors)
+    };
+    terms.iter().map(factors).collect()
 }
