@@ -210,6 +210,7 @@ impl<'a> Plan<'a> {
         // Each task reads its operands anew, which a long sum finds in no cache, or packs both.
         let (least, most) = match k {
             _ if self.packs_left => (1, 1),
+            ..=1024 if n > m => (4, 8),
             ..=1024 => (2, 8),
             _ => (2, 2),
         };
