@@ -1,7 +1,5 @@
 //! Sums, maxima and minima of sliding windows.
 
-use smallvec::smallvec;
-
 use super::fusion::{Finish, Finishing};
 use super::pad::grown;
 use super::padding::{MAX_EXTENT, Padding, count_windows, in_three};
@@ -10,9 +8,7 @@ use super::slice::Span;
 use crate::Tensor;
 use crate::dtype::Scalar;
 use crate::error::{OrPanic, ensure};
-use crate::graph::{
-    Batch, Graph, Input, Lowering, Primitive, Ssa, array, bind, fused, linear, nonlinear,
-};
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, array, bind, fused, linear, nonlinear};
 use crate::shape::{Dims, Type};
 
 type Sizes<'a> = &'a [usize];
@@ -164,11 +160,6 @@ impl Slide {
     }
 }
 
-fn lower_as(code: &mut Lowering, inputs: &[&Ssa], define: impl Fn(&[Tensor]) -> Tensor) -> Ssa {
-    let graph = Graph::of(inputs.iter().map(|input| &input.ty), |x| smallvec![define(x)]);
-    code.inline(&graph, inputs).remove(0)
-}
-
 impl Primitive for Slide {
     fn name(&self) -> &'static str {
         match self.reduction {
@@ -186,7 +177,7 @@ impl Primitive for Slide {
     fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
         let made = self.kernel(code, inputs, std::slice::from_ref(result));
         if let (None, Some(bare)) = (&made, self.bare()) {
-            return lower_as(code, inputs, |x| bind(bare.clone(), &[&self.pad(&x[0])]));
+            return code.define(inputs, |x| bind(bare.clone(), &[&self.pad(&x[0])]));
         }
         code.count(result, self.window.iter().product());
         if let Some(mut made) = made {
@@ -275,7 +266,7 @@ impl Primitive for Pick {
         }
         if let Some(slide) = self.slide.bare() {
             let (padded, bare) = (&self.slide, Self { slide, ..*self });
-            return lower_as(code, inputs, |x| {
+            return code.define(inputs, |x| {
                 let pick = |values: &Tensor| bind(bare.clone(), &[values, &padded.pad(&x[1])]);
                 match self.is_transposed {
                     true => padded.unpad(&pick(&x[0])),
