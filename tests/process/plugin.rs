@@ -108,8 +108,16 @@ fn sixteen_processes_install_once_together_and_mend_a_damaged_plugin() {
         fs::read_dir(folder.path().join("plugins")).unwrap().map(|entry| entry.unwrap().path());
     let installed = plugins
         .map(|path| path.join("xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"))
-        .find(|path| path.exists());
-    fs::File::options().write(true).open(installed.unwrap()).unwrap().set_len(1 << 20).unwrap();
+        .find(|path| path.exists())
+        .unwrap();
+    // Others can reach the library, and then also write it.
+    let open = |path: &Path, mode| fs::set_permissions(path, fs::Permissions::from_mode(mode));
+    installed.ancestors().take(5).try_for_each(|path| open(path, 0o755)).unwrap();
+    assert_eq!(start().env("GRADLO_AUTO_INSTALL", "0").outcome().0, 0);
+    open(&installed, 0o775).unwrap();
+    start().env("GRADLO_AUTO_INSTALL", "0").says(1, &["others can change it"]);
+    set_mode(0o700);
+    fs::File::options().write(true).open(installed).unwrap().set_len(1 << 20).unwrap();
     start().env("GRADLO_AUTO_INSTALL", "0").says(1, &["the file is damaged"]);
     assert_eq!(start().says(0, &["installing the XLA CPU plugin", "damaged"]), "1");
 }

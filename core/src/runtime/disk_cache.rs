@@ -133,11 +133,18 @@ fn processor() -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
     use super::*;
+
+    /// Whatever the umask.
+    fn private_folder() -> tempfile::TempDir {
+        tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o700)).tempdir().unwrap()
+    }
 
     #[test]
     fn serves_only_whole_entries_of_the_same_context() {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = private_folder();
         let cache = |context: &str| DiskCache::with(folder.path().into(), context.into(), LIMIT);
         cache("zen").store(b"a", b"code");
         assert_eq!(cache("zen").load(b"a").unwrap(), b"code");
@@ -152,7 +159,7 @@ mod tests {
 
     #[test]
     fn stays_under_its_limit_and_keeps_what_is_used() {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = private_folder();
         fs::write(folder.path().join("notes.txt"), "").unwrap();
         let cache = DiskCache::with(folder.path().into(), String::new(), 4000);
         for key in 0..100 {

@@ -83,9 +83,17 @@ pub fn run() -> anyhow::Result<u8> {
 
 /// The cache, or the nearest folder above it that exists.
 fn writable(cache: Option<&Path>) -> Result<String, String> {
-    let advice = "Set GRADLO_CACHE_DIR to a folder that you can write to";
+    let advice = "Set GRADLO_CACHE_DIR to a folder that only you can write to";
     let cache = std::path::absolute(cache.ok_or(format!("there is no home folder. {advice}"))?);
     let cache = cache.map_err(|error| error.to_string())?;
+    for part in ["plugins", "programs"].map(|name| cache.join(name)) {
+        if part.metadata().is_ok_and(|found| !install::is_safe(&found)) {
+            return Err(format!(
+                "another user can change {}, so it is not trusted until you delete it",
+                part.display()
+            ));
+        }
+    }
     let nearest = cache.ancestors().find(|folder| folder.exists()).unwrap_or(&cache);
     match nearest.is_dir() && rustix::fs::access(nearest, rustix::fs::Access::WRITE_OK).is_ok() {
         true => Ok(cache.display().to_string()),

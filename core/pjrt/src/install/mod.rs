@@ -5,9 +5,9 @@ mod packages;
 mod verify;
 
 use std::env::consts::{ARCH, OS};
-use std::fs::{DirBuilder, File, Metadata};
+use std::fs::{DirBuilder, File, Metadata, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use packages::Build;
@@ -44,12 +44,26 @@ pub fn is_safe(found: &Metadata) -> bool {
     [0, unsafe { libc::geteuid() }].contains(&found.uid()) && found.mode() & 0o022 == 0
 }
 
+/// Whether each step from the folder of plugins to a library is safe, up to one that no other user
+/// can enter. An installer follows the umask, so what lies behind that may have any mode.
+fn is_shielded(library: &Path, cache: &Path) -> bool {
+    let steps = Vec::from_iter(library.ancestors().take_while(|step| *step != cache));
+    for step in steps.into_iter().rev() {
+        match step.metadata() {
+            Ok(found) if is_safe(&found) && found.mode() & 0o011 == 0 => return true,
+            Ok(found) if is_safe(&found) => {}
+            _ => return false,
+        }
+    }
+    true
+}
+
 impl Package {
     /// The library, if it is whole in `cache`, or else in the active Python environment.
     pub fn find(&self, cache: Option<&Path>) -> Option<PathBuf> {
-        let cache =
-            cache.filter(|cache| cache.join(PLUGINS).metadata().is_ok_and(|at| is_safe(&at)));
-        let cached = cache.and_then(|cache| self.intact_in(&self.folder(cache)));
+        let cached = cache.and_then(|cache| {
+            self.intact_in(&self.folder(cache)).filter(|library| is_shielded(library, cache))
+        });
         cached.or_else(|| self.in_python_environment())
     }
 
@@ -84,7 +98,8 @@ impl Package {
             )));
         }
         let no_home = || self.failed("there is no home folder. Set GRADLO_CACHE_DIR".into());
-        let folder = self.folder(cache.ok_or_else(no_home)?);
+        let cache = cache.ok_or_else(no_home)?;
+        let folder = self.folder(cache);
         let parent = folder.parent().expect("the folder lies in the cache");
         let unwritable = |error: io::Error| {
             self.failed(format!(
@@ -99,7 +114,7 @@ impl Package {
         let (pins, listed) = (self.requirements(), folder.join(REQUIREMENTS));
         let has_companions = self.companions.is_empty()
             || std::fs::read_to_string(&listed).is_ok_and(|installed| installed == pins);
-        let found = self.intact_in(&folder);
+        let found = self.intact_in(&folder).filter(|library| is_shielded(library, cache));
         if let Some(library) = found.clone().filter(|_| has_companions) {
             return Ok(library);
         }
@@ -123,6 +138,7 @@ impl Package {
         let unexpected = || self.failed("the installed library is not the expected one".into());
         self.intact_in(&target).ok_or_else(unexpected)?;
         std::fs::rename(&requirements, target.join(REQUIREMENTS))
+            .and_then(|()| std::fs::set_permissions(&target, Permissions::from_mode(0o700)))
             .and_then(|()| remove(&folder))
             .and_then(|()| std::fs::rename(&target, &folder))
             .and_then(|()| remove(&staging))

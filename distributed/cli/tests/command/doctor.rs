@@ -42,6 +42,10 @@ fn each_fault_comes_with_its_remedy() {
     fails(&[], &["gradlo install cpu"]);
     fails(&[("GRADLO_PLUGIN", "/absent.so")], &["cannot load the PJRT plugin /absent.so"]);
     fails(&[("GRADLO_CACHE_DIR", "/dev/null/cache")], &["Set GRADLO_CACHE_DIR", "install cpu"]);
+    write("programs/entry", "");
+    succeed(std::process::Command::new("chmod").arg("g+w").arg(root.path().join("programs")));
+    fails(&[], &["until you delete it", "install cpu"]);
+    fs::remove_dir_all(root.path().join("programs")).unwrap();
     write("dev/nvidia0", "");
     fails(
         &[("CUDA_VISIBLE_DEVICES", "1")],
