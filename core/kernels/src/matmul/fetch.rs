@@ -34,7 +34,7 @@ impl Lines {
     fn new(start: *const f32, [rows, cols]: [usize; 2], stride: usize) -> Self {
         let [rows, cols] = if cols == stride { [1, rows * cols] } else { [rows, cols] };
         // A row that starts within a line reaches into one more.
-        let is_aligned = (start.addr() / size_of::<f32>() | stride).is_multiple_of(LINE);
+        let is_aligned = ((start.addr() / size_of::<f32>()) | stride).is_multiple_of(LINE);
         let cols = if is_aligned || cols == 0 { cols } else { cols + LINE - 1 };
         Self { row: start, col: 0, cols, stride, left: rows * cols.div_ceil(LINE), share: 0 }
     }
