@@ -129,7 +129,10 @@ impl Dot {
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Vec<Ssa>> {
         let leading = result.rank() - 2;
         let right: usize = inputs[1].ty.shape[leading..].iter().product();
+        // XLA fuses an outer product, such as one example's gradient, into what uses it.
+        let is_outer = right == result.shape[leading + 1];
         if right < RIGHT_FROM
+            || is_outer
             || inputs[0].ty.len().saturating_mul(result.shape[leading + 1]) < WORK_FROM
         {
             return None;
