@@ -116,6 +116,13 @@ fn blame(rank: usize, code: u8) -> String {
     }
 }
 
+/// Whether a status is the cause of one that was reported before it.
+fn explains(code: u8, first: u8, has_signalled: bool) -> bool {
+    let is_ours = has_signalled && [TERMINATED, KILLED].contains(&code);
+    // A rank that hears of another's death may return that error from `main`, or unwrap it.
+    !is_ours && (first == ENDED_BY_PEER || (code == KILLED && [1, 101].contains(&first)))
+}
+
 /// Waits for all ranks. A second Ctrl-C kills them, and a third waits no longer.
 fn watch(
     backend: &mut dyn Backend,
@@ -142,10 +149,9 @@ fn watch(
             Ok(Event::Ended { restarts, .. }) if restarts != run => {}
             Ok(Event::Ended { rank, code, .. }) => {
                 outcome.statuses.push(code);
-                // One that has ended for another's sake is not to blame.
-                let is_ours = is_ending && [TERMINATED, KILLED].contains(&code);
+                let has_signalled = is_ending || interrupts > 1;
                 let is_news =
-                    outcome.failure.is_none_or(|(_, first)| first == ENDED_BY_PEER && !is_ours);
+                    outcome.failure.is_none_or(|(_, first)| explains(code, first, has_signalled));
                 if code != 0 && is_news {
                     next = next.or(outcome.failure.is_none().then(|| Instant::now() + GRACE));
                     outcome.failure = Some((rank, code));
@@ -162,4 +168,10 @@ fn watch(
         }
     }
     Ok(outcome)
+}
+
+#[test]
+fn a_killed_rank_is_blamed_for_the_errors_of_the_others_unless_the_launcher_killed_it() {
+    assert!(explains(KILLED, 1, false) && explains(3, ENDED_BY_PEER, true));
+    assert!(!explains(KILLED, 1, true) && !explains(KILLED, 3, false) && !explains(3, 1, false));
 }
