@@ -27,6 +27,11 @@ pub trait Backend {
     /// Passes a signal to the ranks that still run.
     fn signal(&mut self, signal: Signal);
 
+    /// Whether its system kills the other ranks when one fails.
+    fn kills_the_others(&self) -> bool {
+        false
+    }
+
     /// Clears up after all have ended. It is an error if the job must not be started again.
     fn finish(&mut self) -> anyhow::Result<()> {
         Ok(())
@@ -149,9 +154,10 @@ fn watch(
             Ok(Event::Ended { restarts, .. }) if restarts != run => {}
             Ok(Event::Ended { rank, code, .. }) => {
                 outcome.statuses.push(code);
-                let has_signalled = is_ending || interrupts > 1;
-                let is_news =
-                    outcome.failure.is_none_or(|(_, first)| explains(code, first, has_signalled));
+                let is_news = outcome.failure.is_none_or(|(_, first)| {
+                    let is_swept = backend.kills_the_others() && first != ENDED_BY_PEER;
+                    explains(code, first, is_ending || interrupts > 1 || is_swept)
+                });
                 if code != 0 && is_news {
                     next = next.or(outcome.failure.is_none().then(|| Instant::now() + GRACE));
                     outcome.failure = Some((rank, code));
