@@ -46,6 +46,15 @@ fn wait_for_steps(rank: &mut Child) {
     }
 }
 
+/// Sends a fault that is a signal, such as `-KILL`.
+fn signal(fault: &str, victim: &Child) {
+    if fault.starts_with('-') {
+        let kill =
+            Command::new("sh").args(["-c", &format!("kill {fault} {}", victim.id())]).status();
+        assert!(kill.unwrap().success());
+    }
+}
+
 /// Returns how the others ended, and how long after the fault.
 fn afflict(mut ranks: Vec<Command>, victim: usize, fault: &str) -> (Vec<Ended>, Duration) {
     ranks[victim].env("FAULT", fault);
@@ -53,11 +62,7 @@ fn afflict(mut ranks: Vec<Command>, victim: usize, fault: &str) -> (Vec<Ended>, 
     let mut victim = ranks.remove(victim);
     wait_for_steps(&mut victim);
     let start = Instant::now();
-    if fault.starts_with('-') {
-        let kill =
-            Command::new("sh").args(["-c", &format!("kill {fault} {}", victim.id())]).status();
-        assert!(kill.unwrap().success());
-    }
+    signal(fault, &victim);
     let (others, elapsed) = (ranks.into_iter().map(end).collect(), start.elapsed());
     victim.kill().and_then(|()| victim.wait()).unwrap();
     (others, elapsed)
@@ -86,6 +91,31 @@ fn a_death_ends_the_others_at_once_and_leaves_no_shared_memory() {
             }
         };
         assert!((0..100).any(is_gone), "{new:?}");
+    }
+}
+
+#[test]
+fn a_process_that_returns_the_error_of_anothers_end_has_no_status_of_its_own() {
+    let rank = child(|| {
+        gradlo::barrier()?;
+        println!("!");
+        match std::env::var("FAULT").as_deref() {
+            Ok("fails") => std::process::exit(1),
+            Ok(_) => std::thread::sleep(Duration::MAX),
+            Err(_) => {}
+        }
+        gradlo::barrier()
+    });
+    for (victim, fault) in [(0, "-KILL"), (1, "-TERM"), (1, "fails")] {
+        let mut ranks = job(&rank, 2, 1);
+        ranks[victim].env("FAULT", fault);
+        let mut ranks = spawn(&mut ranks);
+        ranks.iter_mut().for_each(wait_for_steps);
+        signal(fault, &ranks[victim]);
+        let ended: Vec<_> = ranks.into_iter().map(end).collect();
+        let codes = [victim, 1 - victim].map(|index| ended[index].code);
+        assert_eq!(codes, [(fault == "fails").then_some(1), Some(75)], "{ended:?}");
+        assert_failed([&ended[1 - victim]], &[&format!("failed: process {victim} ")]);
     }
 }
 

@@ -19,6 +19,8 @@ use crate::{Result, Seat, Secret, lock, spawn, store};
 
 /// The exit status of a process that ends because its job has failed: `EX_TEMPFAIL`.
 pub const ENDED_BY_PEER: u8 = 75;
+/// The statuses of a `main` that returns an error, and of one that panics.
+const OF_ANY_ERROR: [i32; 2] = [1, 101];
 /// How long a process has to end by itself, with an error of its own, once the job has failed.
 const GRACE: Duration = Duration::from_secs(1);
 const END: &str = "the end of the program";
@@ -230,8 +232,10 @@ impl Job {
     pub fn leave(&'static self, status: i32) -> i32 {
         if status != 0 && status != self.agreed_status.load(Relaxed) {
             self.is_leaving.store(true, Relaxed);
+            // Whichever status reaches a launcher first, only the cause has one of its own.
+            let is_consequence = OF_ANY_ERROR.contains(&status) && self.has_failed_elsewhere();
             self.fail(&format!("has exited with status {status}"));
-            return status;
+            return if is_consequence { ENDED_BY_PEER.into() } else { status };
         }
         let outcome = self.meet(&self.all(), END, &());
         self.is_leaving.store(true, Relaxed);
@@ -243,6 +247,12 @@ impl Job {
             },
             |_| status,
         )
+    }
+
+    /// Whether this process has heard of a failure that is not blamed on itself.
+    fn has_failed_elsewhere(&self) -> bool {
+        let own = format!("process {} ", self.index());
+        lock(&self.inbox).failure.as_ref().is_some_and(|cause| !cause.starts_with(&own))
     }
 
     fn ask(&self, request: impl FnOnce(u64) -> Request) -> Result<Vec<Vec<u8>>> {

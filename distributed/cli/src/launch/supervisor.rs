@@ -27,11 +27,6 @@ pub trait Backend {
     /// Passes a signal to the ranks that still run.
     fn signal(&mut self, signal: Signal);
 
-    /// Whether its system kills the other ranks when one fails.
-    fn kills_the_others(&self) -> bool {
-        false
-    }
-
     /// Clears up after all have ended. It is an error if the job must not be started again.
     fn finish(&mut self) -> anyhow::Result<()> {
         Ok(())
@@ -121,13 +116,6 @@ fn blame(rank: usize, code: u8) -> String {
     }
 }
 
-/// Whether a status is the cause of one that was reported before it.
-fn explains(code: u8, first: u8, has_signalled: bool) -> bool {
-    let is_ours = has_signalled && [TERMINATED, KILLED].contains(&code);
-    // A rank that hears of another's death may return that error from `main`, or unwrap it.
-    !is_ours && (first == ENDED_BY_PEER || (code == KILLED && [1, 101].contains(&first)))
-}
-
 /// Waits for all ranks. A second Ctrl-C kills them, and a third waits no longer.
 fn watch(
     backend: &mut dyn Backend,
@@ -154,10 +142,10 @@ fn watch(
             Ok(Event::Ended { restarts, .. }) if restarts != run => {}
             Ok(Event::Ended { rank, code, .. }) => {
                 outcome.statuses.push(code);
-                let is_news = outcome.failure.is_none_or(|(_, first)| {
-                    let is_swept = backend.kills_the_others() && first != ENDED_BY_PEER;
-                    explains(code, first, is_ending || interrupts > 1 || is_swept)
-                });
+                // One that has ended for another's sake is not to blame.
+                let is_ours = is_ending && [TERMINATED, KILLED].contains(&code);
+                let is_news =
+                    outcome.failure.is_none_or(|(_, first)| first == ENDED_BY_PEER && !is_ours);
                 if code != 0 && is_news {
                     next = next.or(outcome.failure.is_none().then(|| Instant::now() + GRACE));
                     outcome.failure = Some((rank, code));
@@ -174,10 +162,4 @@ fn watch(
         }
     }
     Ok(outcome)
-}
-
-#[test]
-fn a_killed_rank_is_blamed_for_the_errors_of_the_others_unless_the_launcher_killed_it() {
-    assert!(explains(KILLED, 1, false) && explains(3, ENDED_BY_PEER, true));
-    assert!(!explains(KILLED, 1, true) && !explains(KILLED, 3, false) && !explains(3, 1, false));
 }

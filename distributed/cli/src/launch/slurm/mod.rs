@@ -76,10 +76,6 @@ impl<'a> Slurm<'a> {
 }
 
 impl Backend for Slurm<'_> {
-    fn kills_the_others(&self) -> bool {
-        true
-    }
-
     fn start(&mut self, restarts: usize, ends: Ends) -> anyhow::Result<usize> {
         self.check_nodes()?;
         let mut sbatch = tool::command("sbatch");
