@@ -58,6 +58,23 @@ impl Job {
         self.until(|job| job.output().matches(text).count() >= times);
     }
 
+    /// Waits for a checkpoint of this step or a later one, and gives `act` the pids of the ranks.
+    /// They stand still meanwhile, since they would be through in a second or two.
+    #[track_caller]
+    pub fn once_saved(&mut self, folder: &TempDir, step: usize, act: impl FnOnce(&[String])) {
+        self.until(|_| (step..STEPS).any(|step| manifest(folder, step).exists()));
+        self.holding(act);
+    }
+
+    /// Stops the ranks of train-lm while `act` has their pids.
+    pub fn holding(&self, act: impl FnOnce(&[String])) {
+        let ranks = self.processes("train-lm");
+        signal("STOP", ranks.join(" "));
+        act(&ranks);
+        // Some may be gone.
+        shell(&format!("kill -CONT {}", ranks.join(" "))).output().unwrap();
+    }
+
     /// As the terminal sends it, to the whole group.
     pub fn ctrl_c(&self) {
         signal("INT", format!("-{}", self.launcher.id()));

@@ -69,18 +69,28 @@ pub fn text_stays_text_secrets_stay_secret_and_ctrl_c_ends_all(
     let mut job = Job::start(launch.arg("--").arg(program).args(arguments.map(OsStr::from_bytes)));
 
     let mut seen = HashSet::new();
+    // The two streams arrive in any order, and a rank's child may start late.
+    let is_ready = |job: &Job| {
+        let (output, lines) = (job.output(), ["] waiting\n", "] settings: "]);
+        lines.iter().all(|line| output.matches(line).count() == 2)
+            && job.processes("sleep").len() == 2
+    };
     eventually(|| {
+        let is_last = is_ready(&job) || job.launcher.try_wait().unwrap().is_some();
         let lists = fs::read_dir("/proc")
             .unwrap()
             .filter_map(|at| fs::read(at.unwrap().path().join("cmdline")).ok());
         seen.extend(lists.map(|list| String::from_utf8_lossy(&list).into_owned()));
-        job.output().matches("] waiting").count() == 2 || job.launcher.try_wait().unwrap().is_some()
+        is_last
     });
     let given = [&arguments[..], &[&value, b"64", b"content", b"empty/.", b""]].concat().join(&0);
     for rank in 0..2 {
+        let output = job.output();
+        let (settings, others): (Vec<_>, Vec<_>) =
+            lines_of(rank, &output).into_iter().partition(|line| line.starts_with("settings: "));
         // Slurm breaks long lines.
-        let lines = lines_of(rank, &job.output()).join("");
-        assert!(lines.contains(&hex::encode(&given)) && lines.contains("settings: ."));
+        assert_eq!(others.concat(), hex::encode(&given) + "waiting");
+        assert_eq!(settings, ["settings: ."]);
     }
     let own = fs::read_to_string(job.folder.path().join("secret")).unwrap();
     let secrets: Vec<_> =
@@ -128,8 +138,7 @@ pub fn train_lm_outlives_a_kill_and_a_preemption(mut launch: Command, ranks: usi
     let folder = tempfile::tempdir().unwrap();
     let mut job = Job::start(train_lm(launch.args(["--max-restarts", "2"]), &folder));
     for (step, name) in [(20, "KILL"), (100, "TERM")] {
-        job.until(|_| manifest(&folder, step).exists());
-        signal(name, job.processes("train-lm").last().unwrap());
+        job.once_saved(&folder, step, |ranks| signal(name, ranks.last().unwrap()));
     }
     let output = job.end(0);
     assert!(output.contains("status 137 (SIGKILL)") && output.contains("status 143 (SIGTERM)"));

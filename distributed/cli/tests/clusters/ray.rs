@@ -82,7 +82,7 @@ fn lines_show_once_and_a_launch_sees_no_files_of_the_last() {
     }
 }
 
-/// The second rank's node answers late, which Ctrl-C does not wait for.
+/// One rank's node answers late, which Ctrl-C does not wait for.
 #[test]
 fn no_rank_starts_before_all_can() {
     let folder = tempfile::tempdir().unwrap();
@@ -92,8 +92,7 @@ fn no_rank_starts_before_all_can() {
          echo $pid; done 2>/dev/null; :",
     );
     let raylet = succeed(raylet.env("NODE", "2"));
-    let mut job =
-        Job::start(launch("-n 2 --gpus 2").arg("touch").arg(folder.path().join("started")));
+    let mut job = Job::start(launch("-n 4").arg("touch").arg(folder.path().join("started")));
     signal("STOP", raylet.trim());
     job.until(|_| jobs().iter().any(|job| job["status"] == "RUNNING"));
     std::thread::sleep(std::time::Duration::from_secs(1));
@@ -151,14 +150,14 @@ fn train_lm_outlives_a_kill_and_a_lost_node() {
         &mut launch("-n 2 --gpus 2 --env CUDA_VISIBLE_DEVICES= --max-restarts 2"),
         &folder,
     ));
-    job.until(|_| manifest(&folder, 20).exists());
-    signal("KILL", job.processes("train-lm").last().unwrap());
-    job.until(|_| manifest(&folder, 100).exists());
-    let namespace = succeed(&mut shell(&format!(
-        "for pid in {}; do ip netns identify $pid; done | sort | tail -n 1",
-        job.processes("train-lm").join(" ")
-    )));
-    succeed(&mut cluster(&format!("lose {}", namespace.trim().rsplit('-').next().unwrap())));
+    job.once_saved(&folder, 20, |ranks| signal("KILL", ranks.last().unwrap()));
+    job.once_saved(&folder, 100, |ranks| {
+        let namespace = succeed(&mut shell(&format!(
+            "for pid in {}; do ip netns identify $pid; done | sort | tail -n 1",
+            ranks.join(" ")
+        )));
+        succeed(&mut cluster(&format!("lose {}", namespace.trim().rsplit('-').next().unwrap())));
+    });
     let output = job.end(0);
     assert!(output.contains("status 137 (SIGKILL)") && output.contains("is lost"));
     assert_resumed(&output);

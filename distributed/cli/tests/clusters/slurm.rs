@@ -60,9 +60,9 @@ fn resuming() {
 fn a_requeued_job_saves_and_goes_on() {
     let folder = tempfile::tempdir().unwrap();
     let mut job = Job::start(train_lm(&mut launch("-n 4 --nodes 4"), &folder));
-    job.until(|_| manifest(&folder, 20).exists());
+    job.until_it_says("gradlo: job ", 1);
     let id = id(&job);
-    succeed(&mut shell(&format!("scontrol requeue {id}")));
+    job.once_saved(&folder, 20, |_| _ = succeed(&mut shell(&format!("scontrol requeue {id}"))));
     job.until_it_says("PENDING (BeginTime)", 1);
     // Slurm would wait two minutes.
     succeed(&mut shell(&format!("scontrol update JobId={id} StartTime=now")));
@@ -81,7 +81,7 @@ fn a_job_outlives_a_hangup_and_one_that_is_cancelled_stays_so() {
         if is_hangup {
             signal("HUP", job.launcher.id());
             job.until_it_says("the job goes on, until `scancel", 1);
-            assert_eq!(job.processes("sleep").len(), 1);
+            eventually(|| job.processes("sleep").len() == 1);
         }
         succeed(&mut shell(&format!("scancel {}", id(&job))));
         assert_eq!(job.end(if is_hangup { 129 } else { 143 }).matches("[0] up").count(), 1);

@@ -77,8 +77,7 @@ fn resuming() {
 fn a_restart_waits_for_a_host_that_comes_back_empty() {
     let (mut hosts, folder) = (Hosts::new(2), tempfile::tempdir().unwrap());
     let mut job = Job::start(train_lm(&mut hosts.launch("--max-restarts 30 --wait 1"), &folder));
-    job.until(|_| manifest(&folder, 20).exists());
-    hosts.all.pop();
+    job.once_saved(&folder, 20, |_| drop(hosts.all.pop()));
     job.until_it_says("waiting up to 1 s for ssh node2", 2);
     hosts.add();
     assert_resumed(&job.end(0));

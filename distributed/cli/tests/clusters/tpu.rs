@@ -196,10 +196,9 @@ fn training_resumes_from_the_bucket_after_a_preemption_wipes_the_workers() {
         run.args(buckets::s3().map(|(name, _)| format!("--env={name}"))).envs(buckets::s3());
         let mut job = Job::start(train_lm(&mut run, format!("s3://bucket/{options}")));
         job.until_it_says("[0] completed step: 45,", 1);
-        let mut state = cloud.state();
-        state.faults = Vec::from_iter((kind == "POST nodes").then_some((kind, Fault::NoCapacity)));
-        state.preempt("pod");
-        drop(state);
+        cloud.state().faults =
+            Vec::from_iter((kind == "POST nodes").then_some((kind, Fault::NoCapacity)));
+        job.holding(|_| cloud.state().preempt("pod"));
         assert_resumed(&job.end(0));
         let state = cloud.state();
         assert!(state.faults.is_empty() && state.nodes.is_empty() && state.requests.is_empty());
