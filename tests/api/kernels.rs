@@ -69,6 +69,49 @@ fn check_order(rows: usize, width: usize, k: usize) {
     assert_eq!(fast.map(|order| values(&order)), plain.map(|order| values(&order)));
 }
 
+/// The rows have ties, and the first few only minus infinity, zeros of both signs, and NaNs.
+fn check_extremes(rows: usize, width: usize) {
+    let shape = [rows + (1 << 12) / width + 4, width];
+    let mut all = (Rng::new(width as u64).normal(shape) * 3).round().to_vec::<f32>().unwrap();
+    all[..width].fill(f32::NEG_INFINITY);
+    (0..width).for_each(|at| all[width + at] = if at % 3 == 0 { -0.0 } else { 0.0 });
+    (all[2 * width + 5], all[3 * width - 1]) = (f32::INFINITY, f32::NAN);
+    all[3 * width + width / 2..4 * width].fill(f32::NAN);
+    let first = |row: &[f32], sign: f32| {
+        let best = row.iter().fold(f32::NEG_INFINITY, |best, x| best.max(x * sign));
+        let nan = row.iter().position(|x| x.is_nan());
+        nan.or(row.iter().position(|x| x * sign == best)).unwrap() as i32
+    };
+    let expected =
+        [1.0, -1.0].map(|sign| Vec::from_iter(all.chunks(width).map(|x| first(x, sign))));
+    let extremes = jit(|x: &Tensor| [x.argmax(-1), vmap(x, |row| row.argmin(0))]);
+    for dtype in [DType::F32, DType::Bf16, DType::F64] {
+        let x = Tensor::from_slice(&all, shape).cast(dtype);
+        let code = extremes.stablehlo(&x).unwrap();
+        assert_eq!(
+            code.matches("kernel = \"argm").count(),
+            if dtype == DType::F64 { 0 } else { 2 }
+        );
+        assert_eq!(extremes.call(&x).unwrap().map(|at| at.to_vec::<i32>().unwrap()), expected);
+    }
+}
+
+#[test]
+fn the_inverse_error_function_holds_to_the_ends_of_its_range() {
+    let ends = (0..24).flat_map(|bit| [1.0 - 0.5f32.powi(bit + 1), 1.37 * 0.1f32.powi(bit + 1)]);
+    let all = ends.chain((0..2000).map(|at| at as f32 / 2000.0));
+    let all = all.chain([1.0, 1f32.next_up(), 1e30, f32::INFINITY, f32::NAN]);
+    let x = Tensor::from_vec(all.flat_map(|x| [x, -x]).collect(), [2053, 2]);
+    let invert = jit(|x: &Tensor| x.erf_inv());
+    assert!(invert.stablehlo(&x).unwrap().contains("kernel = \"erf_inv\""));
+    let [found, expected] = [DType::F32, DType::F64].map(|dtype| invert.call(&x.cast(dtype)));
+    for (found, expected) in values(&found.unwrap()).into_iter().zip(values(&expected.unwrap())) {
+        let is_close = expected.is_finite() && (found - expected).abs() < 4e-7 * expected.abs();
+        let is_same = found.to_bits() == expected.to_bits() || found.is_nan() && expected.is_nan();
+        assert!(is_close || is_same, "{found}, not {expected}");
+    }
+}
+
 /// Matrices of over 256 rows go to XLA.
 #[test]
 fn factors_and_solutions_multiply_back() {
@@ -169,6 +212,7 @@ proptest! {
     #[test]
     fn orders_at_any_size(rows in size(), width in size(), k in size()) {
         check_order(rows, 3 * width, k);
+        check_extremes(rows, 31 + width);
     }
 }
 

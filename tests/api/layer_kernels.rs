@@ -126,13 +126,13 @@ proptest! {
             let options = ConvOptions::default().stride(stride).padding([(1, 2), (0, 1)]);
             check(&names, &[x, &[3, 3, inputs, outputs], &[outputs]], (1, stride > 1), &|x| x[0].conv(&x[1], &options) + &x[2]);
         }
-        check(&["window_max", "window_max, gradient + gate", "window_sum"], &[x], (1, false), &|x| {
+        check(&["window_max", "window_max, gradient + gate", "window_sum", "window_sum, gradient"], &[x], (1, false), &|x| {
             let (window, strides) = ([1, 3, 2, 1], [1, 2, 2, 1]);
             x[0].relu().window_max(window, strides, Padding::Valid) + (&x[0] * 2).window_sum(window, strides, Padding::Valid)
         });
         // The first windows of the last padding hold nothing else.
         for padding in [[(0, 0), (1, 1), (1, 1), (0, 0)], [(1, 0), (0, 2), (4, 1), (0, 0)]] {
-            check(&["window_max", "window_max, gradient + sum", "window_sum"], &[x], (1, false), &|x| {
+            check(&["window_max", "window_max, gradient + sum", "window_sum", "window_sum, gradient"], &[x], (1, false), &|x| {
                 let (window, strides) = ([1, 3, 3, 1], [1, 2, 1, 1]);
                 let largest = x[0].window_max(window, strides, padding);
                 largest.equal(f32::NEG_INFINITY).select(0, &largest) + x[0].window_sum(window, strides, padding)

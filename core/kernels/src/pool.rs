@@ -1,5 +1,4 @@
-//! Maxima and sums of windows in `[images, three spatial axes, channels]`, and the gradient of the
-//! maxima.
+//! Maxima and sums of windows in `[images, three spatial axes, channels]`, with their gradients.
 
 use std::ops::Range;
 
@@ -119,11 +118,13 @@ impl Pool {
         });
     }
 
-    /// Adds each window's cotangent to the first of its largest elements.
-    pub fn max_backward(
+    /// Adds each window's cotangent to the first of its largest elements in `x`, or without that,
+    /// as for a sum, to all.
+    pub fn backward(
         &self,
         out: &mut [f32],
-        [x, dy]: [&[f32]; 2],
+        x: Option<&[f32]>,
+        dy: &[f32],
         epilogue: Epilogue,
         threads: Threads,
     ) {
@@ -135,10 +136,14 @@ impl Pool {
                 // SAFETY: each task has images of its own.
                 let mut own = unsafe { out.share(image..image + 1, 0..len) };
                 own.fill(0.0);
-                let (out, x) = (own.row(0), &x[image * len..][..len]);
+                let (out, x) = (own.row(0), x.map(|x| &x[image * len..][..len]));
                 let dy = &dy[image * lines * wide * channels..];
                 with_simd!(simd => self.for_windows(0..lines, inlined!(|index, window: Window| {
-                    scatter(simd, out, [x, &dy[index * channels..][..channels]], window);
+                    let dy = &dy[index * channels..][..channels];
+                    match x {
+                        Some(x) => scatter(simd, out, [x, dy], window),
+                        None => spread(simd, out, dy, window),
+                    }
                 })));
                 epilogue.apply(own.into_rows(channels));
             }
@@ -182,4 +187,14 @@ fn scatter<S: Simd>(simd: S, out: &mut [f32], [x, dy]: [&[f32]; 2], window: Wind
         }
     });
     for_spans(simd, dy.len(), add);
+}
+
+#[inline(always)]
+fn spread<S: Simd>(simd: S, out: &mut [f32], dy: &[f32], window: Window) {
+    for &tap in window.taps {
+        if !window.is_padded || tap != OUTSIDE {
+            let add = inlined!(|at: Span<S>| at.after(window.shift + tap).add_to(out, at.load(dy)));
+            for_spans(simd, dy.len(), add);
+        }
+    }
 }

@@ -200,6 +200,29 @@ impl<S: Simd> Vector<S> {
         let power = simd.wrapping_dyn_shl_u32s(pulp::cast(rounded.1), simd.splat_u32s(23));
         series * Self(simd, pulp::cast(power))
     }
+
+    /// The natural logarithm, to about two units in the last place, of positive numbers that are
+    /// finite and not subnormal.
+    #[inline(always)]
+    pub fn log(self) -> Self {
+        const FLOOR: u32 = std::f32::consts::FRAC_1_SQRT_2.to_bits();
+        // An integer in its low bits adds to it.
+        const CARRIER: f32 = (1 << 23) as f32;
+        let (simd, word) = (self.0, inlined!(|value| self.0.splat_u32s(value)));
+        // It is a power of two times a number from √½ to √2.
+        let bits = simd.add_u32s(pulp::cast(self.1), word(1f32.to_bits() - FLOOR));
+        let biased = simd.wrapping_dyn_shr_u32s(bits, word(23));
+        let power = Self(simd, pulp::cast(simd.or_u32s(biased, word(CARRIER.to_bits()))));
+        let fraction = simd.add_u32s(simd.and_u32s(bits, word((1 << 23) - 1)), word(FLOOR));
+        let fraction = Self(simd, pulp::cast(fraction));
+        // log m is 2 atanh((m − 1) / (m + 1)).
+        let ratio = (fraction - 1.0) / (fraction + 1.0);
+        let mut series = Self::splat(simd, 2.0 / 9.0);
+        for odd in [7.0f32, 5.0, 3.0, 1.0] {
+            series = series.mul_add(ratio * ratio, 2.0 / odd);
+        }
+        (power - (CARRIER + 127.0)).mul_add(std::f32::consts::LN_2, series * ratio)
+    }
 }
 
 /// The place of one vector in a row. At the row's end it may have fewer lanes.

@@ -72,20 +72,26 @@ impl Parts<'_> {
     /// `out` is a stretch of `[outer, parts, inner]` from `start` on.
     #[inline(always)]
     fn write<S: Simd>(&self, simd: S, out: &mut [f32], start: usize) {
+        // A run is read across its rows, which the processor does not foresee.
+        let ahead = (RUN * self.inner).max(1024);
+        let load = inlined!(|at: Span<S>, all: &[f32]| {
+            at.after(ahead).prefetch(all);
+            at.load(all)
+        });
         match self.terms {
             Terms::Plain(x) => {
-                self.add(simd, out, start, None, inlined!(|at: Span<S>, _| at.load(x)));
+                self.add(simd, out, start, None, inlined!(|at: Span<S>, _| load(at, x)));
             }
             Terms::Squares(x, centres) => {
                 let term = inlined!(|at: Span<S>, centre: Vector<S>| {
-                    let distance = at.load(x) - centre;
+                    let distance = load(at, x) - centre;
                     distance * distance
                 });
                 self.add(simd, out, start, Some(centres), term);
             }
             Terms::Products(x, centres, factor) => {
                 let term = inlined!(
-                    |at: Span<S>, centre: Vector<S>| (at.load(x) - centre) * at.load(factor)
+                    |at: Span<S>, centre: Vector<S>| (load(at, x) - centre) * load(at, factor)
                 );
                 self.add(simd, out, start, Some(centres), term);
             }

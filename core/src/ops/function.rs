@@ -2,10 +2,12 @@
 
 use std::hash::{Hash, Hasher};
 
+use gradlo_kernels::{erf_inv, sine};
+
 use super::add_tangents;
-use crate::Tensor;
 use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, nonlinear};
 use crate::shape::Type;
+use crate::{KernelCall, Tensor};
 
 /// A function of inputs of one type, which gives that type.
 #[derive(Clone)]
@@ -36,18 +38,14 @@ impl Hash for Function {
 
 impl Function {
     fn kernel(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Option<Vec<Ssa>> {
-        if !matches!(self.name, "sin" | "cos") || result.len() < 1 << 8 {
-            return None;
-        }
-        code.float_kernel(
-            self.name,
-            self.name == "cos",
-            inputs,
-            std::slice::from_ref(result),
-            |&is_cosine, call| {
-                gradlo_kernels::sine(call.output(), call.input(0), is_cosine, call.threads());
-            },
-        )
+        let run: fn(&(), &mut KernelCall) = match self.name {
+            _ if result.len() < 1 << 8 => return None,
+            "sin" => |(), call| sine(call.output(), call.input(0), false, call.threads()),
+            "cos" => |(), call| sine(call.output(), call.input(0), true, call.threads()),
+            "erf_inv" => |(), call| erf_inv(call.output(), call.input(0), call.threads()),
+            _ => return None,
+        };
+        code.float_kernel(self.name, (), inputs, std::slice::from_ref(result), run)
     }
 }
 

@@ -1,11 +1,11 @@
-//! Finding the positions of elements, written in other operations.
+//! Finding the positions of elements.
 
 use super::iota;
 use super::operand::Fixed;
 use super::reduce::Reduction;
 use super::sort::check_sortable;
 use crate::error::{OrPanic, ensure};
-use crate::graph::fused;
+use crate::graph::{Batch, Input, Lowering, Primitive, Ssa, bind, fused, nonlinear};
 use crate::shape::Type;
 use crate::{DType, Tensor};
 
@@ -29,24 +29,21 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn argmax(&self, axis: isize) -> Self {
-        self.first_extreme(Reduction::Max, check_searchable(self.ty(), axis).or_panic("argmax"))
+        self.first_extreme(Reduction::Max, axis)
     }
 
     /// The i32 index of the smallest element along `axis`: the first of equals, or the first NaN.
     #[must_use]
     #[track_caller]
     pub fn argmin(&self, axis: isize) -> Self {
-        self.first_extreme(Reduction::Min, check_searchable(self.ty(), axis).or_panic("argmin"))
+        self.first_extreme(Reduction::Min, axis)
     }
 
     #[track_caller]
-    fn first_extreme(&self, reduction: Reduction, axis: usize) -> Self {
-        fused!({
-            let extreme = self.reduce(reduction, &[axis]).expanded(axis);
-            let is_extreme = self.equal(extreme) | self.is_nan();
-            let indices = is_extreme.select(iota(DType::I32, self.shape(), axis), Fixed(i32::MAX));
-            indices.reduce(Reduction::Min, &[axis])
-        })
+    fn first_extreme(&self, reduction: Reduction, axis: isize) -> Self {
+        let mut op = FirstExtreme { reduction, axis: 0 };
+        op.axis = check_searchable(self.ty(), axis).or_panic(op.name());
+        bind(op, &[self])
     }
 
     /// For each of `values`, the i32 index at which it would keep this sorted vector sorted.
@@ -86,6 +83,56 @@ impl Tensor {
             let at = sorted.searchsorted(self, Side::Left);
             at.less(Fixed(sorted.size() as u64)) & sorted.take(&at, 0).equal(self)
         })
+    }
+}
+
+#[derive(Clone, Copy, Hash)]
+struct FirstExtreme {
+    reduction: Reduction,
+    axis: usize,
+}
+
+impl Primitive for FirstExtreme {
+    fn name(&self) -> &'static str {
+        if self.reduction == Reduction::Max { "argmax" } else { "argmin" }
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
+        let shape = &inputs[0].shape;
+        let others = [&shape[..self.axis], &shape[self.axis + 1..]].concat();
+        Ok(inputs[0].with_shape(&others).with_dtype(DType::I32))
+    }
+
+    fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
+        let (ty, Self { reduction, axis }) = (&inputs[0].ty, *self);
+        let has_long_rows = axis + 1 == ty.rank() && ty.shape[axis] >= 32 && ty.len() >= 1 << 12;
+        if has_long_rows && code.target.has_kernels_for(ty.dtype) {
+            code.count(ty, 1);
+            let (x, results) = (code.cast(inputs[0], DType::F32), std::slice::from_ref(result));
+            let is_largest = reduction == Reduction::Max;
+            let mut made = code.kernel(self.name(), is_largest, &[&x], results, |&is, call| {
+                gradlo_kernels::first_extreme(call.output(), call.input(0), is, call.threads());
+            });
+            return made.remove(0);
+        }
+        code.define(inputs, |x| {
+            let x = &x[0];
+            let is_extreme = x.equal(x.reduce(reduction, &[axis]).expanded(axis)) | x.is_nan();
+            let indices = is_extreme.select(iota(DType::I32, x.shape(), axis), Fixed(i32::MAX));
+            indices.reduce(Reduction::Min, &[axis])
+        })
+    }
+
+    fn jvp(&self, _: &[Tensor], _: &Tensor, _: &[Option<Tensor>]) -> Option<Tensor> {
+        None
+    }
+
+    fn transpose(&self, _: &[Input], _: &Tensor) -> Vec<Option<Tensor>> {
+        nonlinear(self.name())
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.bind(Self { axis: self.axis + 1, ..*self })
     }
 }
 

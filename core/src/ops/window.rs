@@ -195,24 +195,68 @@ impl Primitive for Slide {
         Some(bind(pick, &[tangents[0].as_ref()?, &inputs[0]]))
     }
 
-    /// Each element gets the sum of the cotangents of the windows that hold it.
     fn transpose(&self, inputs: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
-        let (ty, window) =
-            (grown(inputs[0].ty(), &self.widths).expect("it was checked"), &self.window);
-        let span = |at: usize| Span {
-            start: window[at] - 1,
-            len: cotangent.shape()[at],
-            step: self.strides[at],
-        };
-        let shape: Dims = ty.shape.iter().zip(window).map(|(size, n)| size + n - 1).collect();
-        let spans = (0..ty.rank()).map(span).collect();
-        let starts = cotangent.spread(spans, &shape, Scalar::zero(ty.dtype));
-        let (strides, widths) = (Dims::from_elem(1, ty.rank()), vec![(0, 0); ty.rank()]);
-        vec![Some(self.unpad(&bind(Self { strides, widths, ..self.clone() }, &[&starts])))]
+        let shape = inputs[0].ty().shape.clone();
+        vec![Some(bind(Share { slide: self.clone(), shape }, &[cotangent]))]
     }
 
     fn batch(&self, batch: &Batch) -> Tensor {
         batch.bind(self.batched())
+    }
+}
+
+/// The transpose of sums: each element of `shape` gets the sum for all windows that hold it.
+#[derive(Clone, Hash)]
+struct Share {
+    slide: Slide,
+    shape: Dims,
+}
+
+impl Share {
+    fn define(&self, sums: &Tensor) -> Tensor {
+        let Slide { window, strides, widths, .. } = &self.slide;
+        let ty = grown(&sums.ty().with_shape(&self.shape), widths).expect("it was checked");
+        let span =
+            |at: usize| Span { start: window[at] - 1, len: sums.shape()[at], step: strides[at] };
+        let shape: Dims = ty.shape.iter().zip(window).map(|(size, n)| size + n - 1).collect();
+        let spans = (0..ty.rank()).map(span).collect();
+        let starts = sums.spread(spans, &shape, Scalar::zero(ty.dtype));
+        let (strides, widths) = (Dims::from_elem(1, ty.rank()), vec![(0, 0); ty.rank()]);
+        self.slide.unpad(&bind(Slide { strides, widths, ..self.slide.clone() }, &[&starts]))
+    }
+}
+
+impl Primitive for Share {
+    fn name(&self) -> &'static str {
+        "window_sum, gradient"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Type, String> {
+        Ok(inputs[0].with_shape(&self.shape))
+    }
+
+    fn lower(&self, code: &mut Lowering, inputs: &[&Ssa], result: &Type) -> Ssa {
+        let flops = inputs[0].ty.len() * self.slide.window.iter().product::<usize>();
+        let made = code.counted(flops, |code| {
+            let (pool, results) = (self.slide.pool(result)?, std::slice::from_ref(result));
+            code.float_kernel(self.name(), pool, inputs, results, |pool, call| {
+                let epilogue = gradlo_kernels::Epilogue::default();
+                pool.backward(call.output(), None, call.input(0), epilogue, call.threads());
+            })
+        });
+        made.map_or_else(|| code.define(inputs, |x| self.define(&x[0])), |mut made| made.remove(0))
+    }
+
+    fn jvp(&self, _: &[Tensor], _: &Tensor, tangents: &[Option<Tensor>]) -> Option<Tensor> {
+        linear(self, tangents)
+    }
+
+    fn transpose(&self, _: &[Input], cotangent: &Tensor) -> Vec<Option<Tensor>> {
+        vec![Some(bind(self.slide.clone(), &[cotangent]))]
+    }
+
+    fn batch(&self, batch: &Batch) -> Tensor {
+        batch.bind(Self { slide: self.slide.batched(), shape: batch.shape(&self.shape) })
     }
 }
 
@@ -245,8 +289,8 @@ impl Finishing for Pick {
         let (name, settings) =
             (finish.after("window_max, gradient"), (self.slide.pool(&results[0])?, finish));
         code.float_kernel(&name, settings, inputs, results, |(pool, finish), call| {
-            let (out, inputs) = (call.output(), [call.input(1), call.input(0)]);
-            pool.max_backward(out, inputs, finish.epilogue(call), call.threads());
+            let (out, x, dy) = (call.output(), call.input(1), call.input(0));
+            pool.backward(out, Some(x), dy, finish.epilogue(call), call.threads());
         })
     }
 }
