@@ -49,6 +49,10 @@ fn invert<S: Simd>(x: Vector<S>) -> Vector<S> {
         }
         sum
     });
-    let factor = w.less(5.0).select(polynomial(CENTRE, w - 2.5), polynomial(TAIL, w.sqrt() - 3.0));
+    let mut factor = polynomial(CENTRE, w - 2.5);
+    // No lane of `w` is NaN, which could hide another.
+    if w.largest() >= 5.0 {
+        factor = w.less(5.0).select(factor, polynomial(TAIL, w.sqrt() - 3.0));
+    }
     rest.greater(0.0).select(factor, rest.equal(0.0).select(f32::INFINITY, f32::NAN)) * x
 }

@@ -202,7 +202,7 @@ impl<S: Simd> Vector<S> {
     }
 
     /// The natural logarithm, to about two units in the last place, of positive numbers that are
-    /// finite and not subnormal.
+    /// finite and not subnormal. For all others it is some finite number.
     #[inline(always)]
     pub fn log(self) -> Self {
         const FLOOR: u32 = std::f32::consts::FRAC_1_SQRT_2.to_bits();

@@ -46,7 +46,7 @@ pub fn threefry<W: Word>([k0, k1]: [W; 2], [mut a, mut b]: [W; 2]) -> [W; 2] {
 
 /// Fills `out` with the two words, combined by xor, of each position's encrypted 64-bit index.
 pub fn random_bits(out: &mut [u32], key: [u32; 2], threads: Threads) {
-    const TASK: usize = 1 << 17;
+    const TASK: usize = 1 << 15;
     threads.for_each_of(out.chunks_mut(TASK), &|task, out| {
         with_simd!(simd => fill(out, key, task * TASK));
     });
@@ -67,7 +67,7 @@ fn fill(out: &mut [u32], key: [u32; 2], start: usize) {
     }
 }
 
-const LANES: usize = 64;
+const LANES: usize = 32;
 
 /// Words side by side. The compiler does not vectorize a loop around the rounds by itself.
 #[derive(Clone)]

@@ -1,6 +1,8 @@
 //! Products with a vector or a few of them. Memory is the limit, so the matrix is read in order and
 //! nothing is packed.
 
+use std::array::from_fn;
+
 use crate::matrix::{Matrix, MatrixMut};
 use crate::simd::{Simd, Span, Vector, for_spans, inlined, with_simd};
 use crate::threads::VALUES_PER_TASK;
@@ -31,55 +33,104 @@ pub(super) fn product(out: MatrixMut, a: Matrix, b: Matrix, epilogue: Epilogue, 
 fn dots<S: Simd>(simd: S, out: &mut MatrixMut, [few, many]: [Matrix; 2], is_swapped: bool) {
     let ahead = TOGETHER * many.strides()[0];
     for group in pieces(0..many.size()[0], TOGETHER) {
-        let rows: [_; TOGETHER] =
-            std::array::from_fn(|at| many.row((group.start + at).min(group.end - 1)));
-        for index in 0..few.size()[0] {
-            let (own, mut totals) = (few.row(index), [0.0; TOGETHER]);
-            for stretch in pieces(0..own.len(), STRETCH) {
-                let mut sums = [Vector::splat(simd, 0.0); TOGETHER];
-                let add = inlined!(|at: Span<S>| {
-                    let at = at.after(stretch.start);
-                    for (sum, row) in sums.iter_mut().zip(rows) {
-                        at.after(ahead).prefetch(row);
-                        *sum = at.load(own).mul_add(at.load(row), *sum);
-                    }
-                });
-                for_spans(simd, stretch.len(), add);
-                for (total, sum) in totals.iter_mut().zip(sums) {
-                    *total += sum.sum();
-                }
-            }
+        let rows = from_fn(|at| many.row((group.start + at).min(group.end - 1)));
+        let mut write = inlined!(|index: usize, totals: [f32; TOGETHER]| {
             for (other, total) in group.clone().zip(totals) {
                 let (row, col) = if is_swapped { (other, index) } else { (index, other) };
                 out.row(row)[col] = total;
+            }
+        });
+        for pair in pieces(0..few.size()[0], 2) {
+            let (first, last) = (pair.start, pair.end - 1);
+            if first == last {
+                write(first, each_with_each(simd, [few.row(first)], rows, ahead)[0]);
+            } else {
+                let totals = each_with_each(simd, [few.row(first), few.row(last)], rows, ahead);
+                write(first, totals[0]);
+                write(last, totals[1]);
             }
         }
     }
 }
 
-/// `a · b` of one row, and a matrix that is stored by rows.
-pub(super) fn row_times_rows(out: &mut [f32], a: Matrix, b: Matrix) {
-    #[inline(always)]
-    fn add<S: Simd, const N: usize>(simd: S, out: &mut [f32], [a, b]: [Matrix; 2], first: usize) {
-        let terms: [_; N] =
-            std::array::from_fn(|at| (a.data()[(first + at) * a.strides()[1]], b.row(first + at)));
-        let (len, ahead) = (out.len(), N * b.strides()[0]);
+#[inline(always)]
+fn each_with_each<S: Simd, const M: usize>(
+    simd: S,
+    few: [&[f32]; M],
+    many: [&[f32]; TOGETHER],
+    ahead: usize,
+) -> [[f32; TOGETHER]; M] {
+    let mut totals = [[0.0; TOGETHER]; M];
+    for stretch in pieces(0..few[0].len(), STRETCH) {
+        let (few, many) =
+            (few.map(|row| &row[stretch.clone()]), many.map(|row| &row[stretch.clone()]));
+        let mut sums = [[Vector::splat(simd, 0.0); TOGETHER]; M];
         let add = inlined!(|at: Span<S>| {
-            let mut sum = at.load(out);
-            for (factor, row) in terms {
-                at.after(ahead).prefetch(row);
-                sum = at.load(row).mul_add(factor, sum);
+            for other in 0..TOGETHER {
+                at.after(ahead).prefetch(many[other]);
+                let x = at.load(many[other]);
+                for own in 0..M {
+                    sums[own][other] = at.load(few[own]).mul_add(x, sums[own][other]);
+                }
             }
-            at.store(out, sum);
         });
-        for_spans(simd, len, add);
+        for_spans(simd, stretch.len(), add);
+        for (total, sum) in totals.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
+            *total += sum.sum();
+        }
     }
+    totals
+}
+
+/// `a · b` of a few rows, and a matrix that is stored by rows.
+pub(super) fn rows_times_rows(out: &mut MatrixMut, a: Matrix, b: Matrix) {
     out.fill(0.0);
-    let (depth, rest) = (b.size()[0], b.size()[0] % TOGETHER);
-    for first in (0..depth - rest).step_by(TOGETHER) {
-        with_simd!(simd => add::<_, TOGETHER>(simd, out, [a, b], first));
+    for steps in pieces(0..b.size()[0], TOGETHER) {
+        for pair in pieces(0..a.size()[0], 2) {
+            let at = [pair.start, steps.start];
+            with_simd!(simd => match (pair.len(), steps.len()) {
+                (1, TOGETHER) => add::<_, 1, TOGETHER>(simd, out, [a, b], at),
+                (_, TOGETHER) => add::<_, 2, TOGETHER>(simd, out, [a, b], at),
+                _ => for row in pair {
+                    for step in steps.clone() {
+                        add::<_, 1, 1>(simd, out, [a, b], [row, step]);
+                    }
+                },
+            });
+        }
     }
-    for first in depth - rest..depth {
-        with_simd!(simd => add::<_, 1>(simd, out, [a, b], first));
-    }
+}
+
+/// Adds `N` terms to each of `M` rows, from that row and step on.
+#[inline(always)]
+fn add<S: Simd, const M: usize, const N: usize>(
+    simd: S,
+    out: &mut MatrixMut,
+    [a, b]: [Matrix; 2],
+    [row, step]: [usize; 2],
+) {
+    let (len, ahead, [down, across]) = (out.size()[1], N * b.strides()[0], a.strides());
+    let factors: [[_; N]; M] =
+        from_fn(|own| from_fn(|at| a.data()[(row + own) * down + (step + at) * across]));
+    let terms: [_; N] = from_fn(|at| &b.row(step + at)[..len]);
+    let outs: [_; M] = from_fn(|own| out.row(row + own).as_mut_ptr());
+    let add = inlined!(|at: Span<S>| {
+        let mut sums = [Vector::splat(simd, 0.0); M];
+        for own in 0..M {
+            // SAFETY: each row has `len` values.
+            sums[own] = unsafe { at.read(outs[own]) };
+        }
+        for term in 0..N {
+            at.after(ahead).prefetch(terms[term]);
+            let x = at.load(terms[term]);
+            for own in 0..M {
+                sums[own] = x.mul_add(factors[own][term], sums[own]);
+            }
+        }
+        for own in 0..M {
+            // SAFETY: as above, and `out` is borrowed for this alone.
+            unsafe { at.write(outs[own], sums[own]) };
+        }
+    });
+    for_spans(simd, len, add);
 }

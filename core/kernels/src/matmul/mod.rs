@@ -238,13 +238,10 @@ impl<'a> Plan<'a> {
         [rows, steps, cols]: [Range<usize>; 3],
         epilogue: &Epilogue,
     ) {
-        if self.is_in_place && self.a.size()[0] == 1 {
-            let mut room = Scratch::new(steps.len());
-            dots::row_times_rows(
-                out.row(0),
-                self.a.block(rows, steps.clone(), &mut room),
-                self.b.part(steps, cols),
-            );
+        if self.is_in_place && self.a.size()[0] <= FEW_ROWS {
+            let mut room = Scratch::new(rows.len() * steps.len());
+            let a = self.a.block(rows, steps.clone(), &mut room);
+            dots::rows_times_rows(&mut out, a, self.b.part(steps, cols));
             return epilogue.apply(out);
         }
         let band = if self.is_in_place || self.is_streamed { rows.len() } else { BAND };
@@ -266,9 +263,6 @@ impl<'a> Plan<'a> {
             let in_place = Panels::in_place(block).filter(|_| self.is_in_place);
             let beside = epilogue.gate.or(epilogue.addend).filter(|_| is_last);
             let ahead = match in_place {
-                Some(_) if rows.len() <= FEW_ROWS && cols.len() == block.strides()[0] => {
-                    Ahead::Stretch(block.data().get(own.len() * cols.len()..).unwrap_or_default())
-                }
                 Some(_) => Ahead::Panel,
                 None if self.is_streamed => {
                     Ahead::Stretch(block.data().get(COLS * own.len()..).unwrap_or_default())
