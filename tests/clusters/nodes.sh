@@ -51,6 +51,8 @@ empty() {
   for _ in {1..50}; do
     pids=$(ip netns pids "$1" 2>/dev/null) || break
     [[ $pids ]] || break
+    # None lives to report another's end.
+    xargs kill -STOP <<<"$pids" 2>/dev/null || true
     xargs kill -KILL <<<"$pids" 2>/dev/null || true
     sleep 0.1
   done

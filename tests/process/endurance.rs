@@ -18,8 +18,8 @@ fn usage() -> [usize; 3] {
     [memory, threads, std::fs::read_dir("/proc/self/fd").unwrap().count()]
 }
 
-/// Compares the second and the last quarter of `count` steps, each by its median. The first fills
-/// the caches.
+/// Compares the second and the last quarter of `count` steps, since the first fills the caches.
+/// It takes the median of the memory, and the least of the others, to which a checkpoint adds.
 fn assert_flat(
     count: usize,
     slack_mb: usize,
@@ -31,8 +31,8 @@ fn assert_flat(
         samples.extend((at % (count / 200) == 0).then(usage));
     }
     let [early, late] = [&samples[50..100], &samples[150..]].map(|quarter| {
-        [0, 1, 2].map(|kind| {
-            *Vec::from_iter(quarter.iter().map(|all| all[kind])).select_nth_unstable(25).1
+        [(0, 25), (1, 0), (2, 0)].map(|(kind, place)| {
+            *Vec::from_iter(quarter.iter().map(|all| all[kind])).select_nth_unstable(place).1
         })
     });
     println!("kB, threads and descriptors: {early:?}, and {} steps later {late:?}", count / 2);

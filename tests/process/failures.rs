@@ -128,9 +128,11 @@ fn a_stopped_or_stuck_process_is_named_after_the_deadline() {
         (0, "sleeps", "own code"),
         (2, "spins", "own code"),
     ] {
+        let start = Instant::now();
         let (others, elapsed) = afflict(impatient(job(&rank, 3, 1)), victim, fault);
         assert_failed(&others, &[&format!("failed: process {victim} "), says, "3 s"]);
-        assert!((DEADLINE - 1..DEADLINE + 7).contains(&elapsed.as_secs()), "{elapsed:?}");
+        assert!(start.elapsed().as_secs() >= DEADLINE - 1, "{:?}", start.elapsed());
+        assert!(elapsed.as_secs() < DEADLINE + 7, "{elapsed:?}");
     }
 }
 
@@ -191,16 +193,21 @@ fn a_job_that_cannot_form_says_why() {
     let rank = child(|| gradlo::init(Options::default()).map(drop));
     let three = |change: &dyn Fn(&mut Vec<Command>)| {
         let mut ranks = job(&rank, 3, 2);
-        ranks.iter_mut().for_each(|rank| _ = rank.env("GRADLO_JOIN_DEADLINE", "2"));
         change(&mut ranks);
         run(ranks)
     };
-    assert_failed(&three(&|ranks| _ = ranks.remove(1)), &["process 1 did not arrive within 2 s"]);
+    let in_vain = |change: &dyn Fn(&mut Vec<Command>)| {
+        three(&|ranks| {
+            ranks.iter_mut().for_each(|rank| _ = rank.env("GRADLO_JOIN_DEADLINE", "4"));
+            change(ranks);
+        })
+    };
+    assert_failed(&in_vain(&|ranks| _ = ranks.remove(1)), &["process 1 did not arrive within 4 s"]);
     assert_failed(
-        &three(&|ranks| _ = ranks.remove(0)),
+        &in_vain(&|ranks| _ = ranks.remove(0)),
         &["has not reached process 0 at 127.0.0.1"],
     );
-    let ended = three(&|ranks| _ = ranks[2].env("GRADLO_SECRET", "another long secret"));
+    let ended = in_vain(&|ranks| _ = ranks[2].env("GRADLO_SECRET", "another long secret"));
     assert_failed(&ended[..2], &["process 2 did not arrive", "another secret"]);
     assert_failed(&ended[2..], &["process 2 has another secret"]);
     for twice in ["0", "1"] {

@@ -21,6 +21,7 @@ pub(crate) struct Server {
     members: Vec<Option<Member>>,
     has_started: bool,
     is_over: bool,
+    failure: Option<String>,
     /// Who last came with another secret.
     refused: Option<IpAddr>,
     keys: HashMap<Vec<u8>, Vec<u8>>,
@@ -90,6 +91,7 @@ impl Server {
             members: (0..count).map(|_| None).collect(),
             has_started: false,
             is_over: false,
+            failure: None,
             refused: None,
             keys: HashMap::new(),
             meetings: HashMap::new(),
@@ -105,7 +107,10 @@ impl Server {
         let mut new = Member { stream, host, pid, at: "its start".into(), is_at_end: false };
         let (size, name) = (self.members.len(), format!("pid {} on {}", new.pid, new.host));
         let mistake = match self.members.get(index) {
-            _ if self.is_over => format!("the job has ended before {name} came"),
+            _ if self.is_over => {
+                let cause = self.failure.as_ref().map(|cause| format!(": {cause}"));
+                format!("the job has ended before {name} came{}", cause.unwrap_or_default())
+            }
             Some(None) if count == size => {
                 self.members[index] = Some(new);
                 self.start().unwrap_or_else(|cause| self.fail(&cause));
@@ -280,6 +285,7 @@ impl Server {
     /// Process 0 hears of everything last, since the server ends with it.
     fn fail(&mut self, cause: &str) {
         if !std::mem::replace(&mut self.is_over, true) {
+            self.failure = Some(cause.into());
             let failed = Reply::Failed(cause.into());
             (0..self.members.len()).rev().for_each(|index| _ = self.send(index, &failed));
         }

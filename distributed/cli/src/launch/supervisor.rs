@@ -124,7 +124,7 @@ fn watch(
     run: usize,
 ) -> anyhow::Result<Outcome> {
     let (mut outcome, mut next, mut is_ending) = (Outcome::default(), None::<Instant>, false);
-    let mut interrupts = 0;
+    let (mut interrupts, mut has_killed) = (0, false);
     while outcome.statuses.len() < ranks {
         match events.recv_timeout(
             next.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now())),
@@ -136,6 +136,7 @@ fn watch(
                 if let Some(state) = unattended.or(unended) {
                     return Err(anyhow::Error::new(Interrupted(signal.as_raw())).context(state));
                 }
+                has_killed |= interrupts > 1;
                 backend.signal(if interrupts > 1 { Signal::KILL } else { signal });
             }
             // It is left from a start that has failed.
@@ -143,7 +144,7 @@ fn watch(
             Ok(Event::Ended { rank, code, .. }) => {
                 outcome.statuses.push(code);
                 // One that has ended for another's sake is not to blame.
-                let is_ours = is_ending && [TERMINATED, KILLED].contains(&code);
+                let is_ours = (is_ending && code == TERMINATED) || (has_killed && code == KILLED);
                 let is_news =
                     outcome.failure.is_none_or(|(_, first)| first == ENDED_BY_PEER && !is_ours);
                 if code != 0 && is_news {
@@ -157,7 +158,7 @@ fn watch(
             }
             Err(_) => {
                 backend.signal(Signal::KILL);
-                next = None;
+                (has_killed, next) = (true, None);
             }
         }
     }

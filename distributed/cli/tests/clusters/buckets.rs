@@ -92,7 +92,8 @@ fn google_storage() -> String {
     let (mut objects, mut generation) = (BTreeMap::<String, (u64, Vec<u8>)>::new(), 0);
     let mut outage = None;
     server::serve_with_bodies(move |path, lines, body| {
-        outage = outage.or(path.contains("manifest").then(Instant::now));
+        outage = outage
+            .or((lines[0].starts_with("PUT") && path.contains("manifest")).then(Instant::now));
         if outage.is_some_and(|start| start.elapsed() < Duration::from_secs(5)) {
             return ("503 Service Unavailable".into(), Vec::new());
         }
@@ -161,7 +162,7 @@ fn a_job_outlasts_an_outage_and_resumes_from_a_gs_address() {
     };
     let mut job = start("gs://bucket/run");
     job.until_it_says("[0] completed step: 30,", 1);
-    signal("TERM", &job.processes("train-lm")[0]);
+    job.holding(|ranks| signal("TERM", &ranks[0]));
     promises::assert_saved_at_one_step(&job.end(0), 2);
     assert!(start("gs://absent/run").end(1).contains("cannot write gs://absent/run"));
 }

@@ -59,7 +59,8 @@ pub fn text_stays_text_secrets_stay_secret_and_ctrl_c_ends_all(
         printf '%s\0' "$@" "$VALUE" "${#KEY}" "$(cat "$1")" empty/. | od -An -v -tx1 | tr -d ' \n'; echo
         [ -d empty ] && echo "settings: $GRADLO_HOST_DEVICE_COUNT$XLA_FLAGS$GRADLO_DEADLINE." >&2
         trap 'printf "no end\377"; exit 7' INT TERM
-        sleep 600 & echo waiting; wait"#,
+        # Slurm signals the child first.
+        sleep 600 & echo waiting; wait; while :; do :; done"#,
     );
     let bytes = Vec::from_iter((1..=255).chain(*b"\r\n\\"));
     let (value, arguments) =

@@ -22,9 +22,12 @@ fn jobs() -> Vec<Value> {
     serde_json::from_reader(answer.into_body().into_reader()).unwrap()
 }
 
+fn open_job() -> Option<Value> {
+    jobs().into_iter().find(|job| job["status"] == "RUNNING" || job["status"] == "PENDING")
+}
+
 fn assert_no_job() {
-    let is_open = |job: &Value| job["status"] == "RUNNING" || job["status"] == "PENDING";
-    assert_eq!(jobs().into_iter().find(is_open), None);
+    assert_eq!(open_job(), None);
 }
 
 #[test]
@@ -99,7 +102,8 @@ fn no_rank_starts_before_all_can() {
     job.ctrl_c();
     signal("CONT", raylet.trim());
     job.end(130);
-    assert_no_job();
+    // Ray stops a job only once it has started its supervisor.
+    eventually(|| open_job().is_none());
     assert!(!folder.path().join("started").exists());
 }
 

@@ -115,7 +115,7 @@ fn the_folder_comes_without_what_is_ignored_and_keeps_the_results() {
 fn many_ranks_start_on_one_host_and_a_slow_reader_misses_nothing() {
     let hosts = Hosts::new(1);
     let script =
-        "case $GRADLO_PROCESS_INDEX in 0) seq 30000;; 1) sleep 1; exit 3;; *) echo ran;; esac";
+        "case $GRADLO_PROCESS_INDEX in 0) seq 30000;; 1) sleep 8; exit 3;; *) echo ran;; esac";
     let mut launch = hosts.launch("-n 24");
     launch.args(["sh", "-c", script]).env("TEST_MARK", "").stdout(std::process::Stdio::piped());
     let launcher = launch.spawn().unwrap();
