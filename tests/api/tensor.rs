@@ -130,6 +130,30 @@ fn nan_is_never_lost() {
     assert!(values(&Tensor::zeros([0]).mean())[0].is_nan());
 }
 
+/// XLA has other code for large arrays than for small ones.
+#[test]
+fn the_extremes_of_a_large_array_keep_a_nan_wherever_it_lies() {
+    const SIZE: usize = 201;
+    let extremes = jit(|x: Tensor| {
+        let rows = [1, SIZE];
+        let along = [0, 1].map(|axis| [x.max_along(axis), x.min_along(axis)]);
+        let windows = [Tensor::window_max, Tensor::window_min]
+            .map(|slide| slide(&x, rows, rows, gradlo::Padding::Valid));
+        ([along[0].clone(), along[1].clone(), windows], [x.argmax(0), x.argmin(1)])
+    });
+    let entry = |at: usize| if at / SIZE == at % SIZE { f32::NAN } else { (at % 7) as f32 };
+    let x = Tensor::from_vec((0..SIZE * SIZE).map(entry).collect(), [SIZE, SIZE]);
+    for dtype in [DType::F16, DType::Bf16, DType::F32, DType::F64] {
+        let (found, places) = extremes.call(x.cast(dtype)).unwrap();
+        for (case, found) in found.as_flattened().iter().enumerate() {
+            assert!(values(found).iter().all(|x| x.is_nan()), "case {case} in {dtype}");
+        }
+        for places in places {
+            assert_eq!(places.to_vec::<i32>().unwrap(), Vec::from_iter(0..SIZE as i32));
+        }
+    }
+}
+
 #[test]
 fn sums_of_narrow_types_do_not_wrap() {
     assert_eq!(Tensor::full([300], 255u8).sum().item::<u32>().unwrap(), 76_500);

@@ -87,23 +87,27 @@ impl State {
         if settings.finds_nans {
             crate::graph::find_nans_everywhere();
         }
-        let off: &[&str] = match client.platform() {
+        let defaults: &[(&str, &str)] = match client.platform() {
             // With XNNPACK, replicas that wait in a collective starve the thread pool that the
-            // others need. Fast minima and maxima would lose NaN.
-            "cpu" => &["xla_cpu_use_xnnpack", "xla_cpu_enable_fast_min_max"],
+            // others need. Fast minima and maxima would lose NaN, and so would those of YNNPACK.
+            "cpu" => &[
+                ("xla_cpu_use_xnnpack", "false"),
+                ("xla_cpu_enable_fast_min_max", "false"),
+                ("xla_cpu_experimental_ynn_fusion_type", ""),
+            ],
             // Processes would share the tuning, and wait for one that has the program in its cache.
-            "cuda" if job.is_some() => &["xla_gpu_shard_autotuning"],
+            "cuda" if job.is_some() => &[("xla_gpu_shard_autotuning", "false")],
             _ => &[],
         };
-        let off = off.iter().map(|name| (name.to_string(), Value::Bool(false)));
-        let flags = settings.flags.into_iter().map(|(name, text)| (name, flag_value(text)));
+        let defaults = defaults.iter().map(|&(name, text)| (name.into(), text.into()));
+        let flags = defaults.chain(settings.flags).map(|(name, text)| (name, flag_value(text)));
         if is_cpu {
             client.plugin().recycle_memory();
         }
         Ok(Self {
             client,
             default_mesh: Mesh::single(devices[own * each]),
-            overrides: off.chain(flags).collect(),
+            overrides: flags.collect(),
             may_use_kernels: has_door && settings.may_use_kernels,
             disk_cache: cache.map(|cache| DiskCache::new(cache.join("programs"), &plugin, client)),
             plugin,
